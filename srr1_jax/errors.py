@@ -12,6 +12,11 @@ class Interrupted(Exception):
     """`args[0]` is the signal's number, or 0 for the time limit."""
 
 
+def one_line(cause: object) -> str:
+    """A library's message, fit to quote in ours."""
+    return " ".join(str(cause).split())
+
+
 @contextmanager
 def expecting(what: str, place: object) -> Iterator[None]:
     """Valid JSON of the wrong shape is the user's to put right, like JSON that does not parse."""

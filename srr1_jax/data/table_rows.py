@@ -10,7 +10,7 @@ from typing import NamedTuple
 from srr1_jax.data.files import text_lines
 from srr1_jax.data.limits import ROW_CHARACTERS
 from srr1_jax.data.rows import ANSWER_FIELDS, QUESTION_FIELDS, TEXT_FIELDS, Row, field_name
-from srr1_jax.errors import UserError
+from srr1_jax.errors import UserError, one_line
 from srr1_jax.progress import say
 
 DELIMITERS = ",\t;|"
@@ -50,6 +50,12 @@ def table_rows(path: Path) -> Iterator[Row]:
                 raise UserError(f"{path}, line {line}: a second header, with the columns in another order")
             say(f"{path}, line {line}: skipped a repeat of the header")
             continue
+        # Optional columns may be left off the end. A row short of any other has probably shifted or broken.
+        if lacking := [name for name in header[len(cells) :] if name in _KNOWN_NAMES]:
+            raise UserError(
+                f"{path}, line {line}: the row ends before its {lacking[0]} cell; "
+                "add what it lacks, or put a cell that holds a line break in double quotes"
+            )
         cells += [""] * (width - len(cells))
         yield Row(str(path), "line", line, {n: cell for n, cell in zip(header, cells, strict=False) if n})
 
@@ -103,7 +109,7 @@ def _records(
             # In `"Heroes" is whose song?`, typed or written without quoting, the quotes are text.
             cells = latest.removesuffix("\n").split(delimiter)
             if reader.line_num > start or len(cells) != width or any(c.count('"') % 2 for c in cells):
-                cause = " ".join(str(error).split())
+                cause = one_line(error)
                 raise UserError(
                     f"{path}, line {lines_before + start}: a quoted cell is not closed properly ({cause})"
                 ) from None

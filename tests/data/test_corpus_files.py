@@ -43,6 +43,12 @@ def test_a_first_line_of_prose_is_not_a_title(read):
     assert read({"contents": text}) == [Passage("", text)]
 
 
+def test_a_row_broken_over_two_lines_is_not_read_as_two_passages(tmp_path):
+    (tmp_path / "psgs.tsv").write_text("id\ttext\ttitle\n1\tA city\non the Seine.\tParis\n")
+    with pytest.raises(UserError, match="line 2: the row ends before its title"):
+        list(read_passages(str(tmp_path / "psgs.tsv"), 100))
+
+
 def test_dpr_tsv(tmp_path):
     (tmp_path / "psgs.tsv").write_text('id\ttext\ttitle\n1\t"Called ""Lutetia"", once"\tParis\n')
     assert list(read_passages(str(tmp_path / "psgs.tsv"), 100)) == [

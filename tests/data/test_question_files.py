@@ -46,6 +46,7 @@ def parquet(records):
 
 SAVED_AS = {
     "plain.jsonl": JSON_LINES,
+    "notes_left_off.csv": table(header=("question", "answer", "notes")),
     "windows.jsonl": "\ufeff" + JSON_LINES.replace("\n", "\r\n\r\n"),
     "lines.json": JSON_LINES,
     "array.jsonl": json.dumps(RECORDS),
@@ -182,7 +183,10 @@ REFUSED = {
     "latin.csv": (table().encode("cp1252"), "line 3: not UTF-8"),
     "comma.csv": ("question,answer\nWhere?,Paris, France\n", "line 2: 3 cells under a header of 2"),
     "open_quote.csv": ('question,answer\n"Who?,A\nWhat?,B\n', "line 2: a quoted cell"),
-    "short.csv": ('Title\nquestion,answer\n"Two\nlines?",A\nWho?\n', "line 5: no gold answer"),
+    "short.csv": (
+        'Title\nquestion,answer\n"Two\nlines?",A\nWho?\n',
+        "line 5: the row ends before its answer",
+    ),
     "columns.csv": ("question,answer,Answer\nQ?,A,B\n", "line 1: two columns"),
     "joined.csv": ("question,answer\nQ?,A\nanswer,question\nB,R?\n", "line 3: a second header"),
     "long_step.jsonl": (
