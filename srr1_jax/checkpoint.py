@@ -11,7 +11,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from srr1_jax.errors import UserError
+from srr1_jax.errors import UserError, one_line
 from srr1_jax.model.folder import ModelFiles, weights_fingerprint
 from srr1_jax.storage import locate, read_json
 
@@ -121,4 +121,4 @@ def _explained(failure: str) -> Iterator[None]:
         raise
     except Exception as error:  # TensorStore raises ValueError, and Orbax wraps that in Exception
         cause = str(error.__cause__ or error).partition(" [")[0]
-        raise UserError(f"{failure}: {' '.join(cause.split())}") from error
+        raise UserError(f"{failure}: {one_line(cause)}") from error

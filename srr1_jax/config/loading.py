@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 from ml_collections import ConfigDict
 
 from srr1_jax.config.schema import Config
-from srr1_jax.errors import UserError
+from srr1_jax.errors import UserError, one_line
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -74,9 +74,8 @@ def _run_config_file(source: str) -> dict[str, Any]:
     try:
         return runpy.run_path(path)["get_config"]().to_dict()
     except Exception as error:
-        cause = " ".join(str(error).split())
         raise UserError(
-            f"{source}: get_config() must return a ConfigDict, but {type(error).__name__}: {cause}"
+            f"{source}: get_config() must return a ConfigDict, but {type(error).__name__}: {one_line(error)}"
         ) from error
 
 

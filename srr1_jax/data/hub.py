@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 
-from srr1_jax.errors import UserError
+from srr1_jax.errors import UserError, one_line
 
 PREFIX = "hf://"
 
@@ -83,7 +83,7 @@ def _explained(source: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:  # the client's errors and its HTTP library's share no narrower base
-        cause = " ".join(str(error).split())[:300]
+        cause = one_line(error)[:300]
         raise UserError(
             f"{source} cannot be fetched; check the name, run once online, or give a local file. "
             f"{type(error).__name__}: {cause}"

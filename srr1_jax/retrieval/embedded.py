@@ -29,7 +29,7 @@ from tantivy import (
 from srr1_jax.cache import cache_directory
 from srr1_jax.config import RetrieverConfig
 from srr1_jax.episode import Passage
-from srr1_jax.errors import UserError
+from srr1_jax.errors import UserError, one_line
 from srr1_jax.progress import Progress, say
 from srr1_jax.retrieval.corpus import index_name, read_corpus
 from srr1_jax.retrieval.protocol import RetrievalError
@@ -82,7 +82,7 @@ class EmbeddedRetriever:
         return [Passage(found["title"][0].decode(), found["text"][0].decode()) for found in documents]
 
     def _damaged(self, error: Exception) -> RetrievalError:
-        cause = " ".join(str(error).split())
+        cause = one_line(error)
         return RetrievalError(f"cannot read the index ({cause}): delete {self._folder} to have it rebuilt")
 
 
@@ -111,7 +111,7 @@ def _build_once(config: RetrieverConfig, folder: Path) -> None:
             lock.release()
     except (OSError, ValueError) as error:  # tantivy reports a full disk as a ValueError
         raise UserError(
-            f"cannot build the index in {folder} ({' '.join(str(error).split())}): "
+            f"cannot build the index in {folder} ({one_line(error)}): "
             "make room there, delete that folder, or set SRR1_CACHE to another"
         ) from error
 
