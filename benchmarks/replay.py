@@ -5,12 +5,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from srr1_jax.agents import Search, Steps
+from srr1_jax.agents import Search, Steps, recite
 from srr1_jax.config import Config
 from srr1_jax.data import read_json_lines
-from srr1_jax.episode import Episode, Passage, Question, Turn
+from srr1_jax.episode import Episode, Passage, Question
 from srr1_jax.errors import UserError, expecting
 from srr1_jax.rollout.driver import Job
 from srr1_jax.rollout.rollouts import Rollouts
@@ -37,7 +35,7 @@ class Workload(NamedTuple):
 
     @property
     def group_size(self) -> int:
-        return min(map(len, self.groups.values()))
+        return len(next(iter(self.groups.values())))
 
 
 class ScriptedRetriever:
@@ -80,15 +78,8 @@ class Replay(Rollouts):
         ]
 
     def _recite(self, job: Job) -> Episode:
-        turns, answer = iter(self._turns(job)), None
-        with suppress(StopIteration):
-            while True:
-                request = job.steps.send(answer)
-                if isinstance(request, Search):
-                    (answer,) = self.retriever.search([request.query], self._config.retriever.top_k)
-                else:
-                    ids = np.array(next(turns), np.int32)
-                    answer = Turn(np.array(request.context, np.int32), ids, np.zeros(len(ids)))
+        top_k = self._config.retriever.top_k
+        recite(job.steps, self._turns(job), lambda query: self.retriever.search([query], top_k)[0])
         return job.episode
 
     def _turns(self, job: Job) -> list[list[int]]:

@@ -2,6 +2,7 @@
 
 from srr1_jax.agents.environment import Environment, Generate, Method, Search, Steps
 from srr1_jax.agents.registry import METHODS, code_identity, find_method, read_prompt, scorer
+from srr1_jax.agents.scripted import recite
 
 __all__ = [
     "METHODS",
@@ -13,5 +14,6 @@ __all__ = [
     "code_identity",
     "find_method",
     "read_prompt",
+    "recite",
     "scorer",
 ]

@@ -7,18 +7,14 @@ that it will meet in RL.
 import random
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
-import numpy as np
-
-from srr1_jax.agents import Environment, Generate, find_method
+from srr1_jax.agents import Environment, find_method, recite
 from srr1_jax.agents.answers import contains_answer
 from srr1_jax.agents.environment import Fact
 from srr1_jax.config import Config, split_list
 from srr1_jax.data import read_questions
-from srr1_jax.episode import Episode, Hop, Passage, Question, Turn
+from srr1_jax.episode import Episode, Hop, Passage, Question
 from srr1_jax.errors import UserError
 from srr1_jax.model.tokenizer import Tokenizer
 from srr1_jax.retrieval import Retriever
@@ -67,16 +63,7 @@ def demonstration(
     script = method.demonstrate(facts, question.answers[0])
     episode = Episode(question, config.method)
     steps = Environment(episode, prompt, tokenizer, config.agent).play(method)
-    answer: Any = None
-    with suppress(StopIteration):
-        while script:
-            request = steps.send(answer)
-            if isinstance(request, Generate):
-                ids = np.array(tokenizer.encode(script.pop(0))[: request.max_tokens], np.int32)
-                answer = Turn(np.array(request.context, np.int32), ids, np.full(len(ids), np.nan, np.float32))
-            else:
-                answer = results.pop(0) if results else []
-        steps.send(answer)
+    recite(steps, map(tokenizer.encode, script), lambda _: results.pop(0) if results else [])
     # `loss.documents` is for RL. The warm start always takes the exact gradient.
     return replace(episode, turns=[replace(turn, documents=()) for turn in episode.turns])
 
