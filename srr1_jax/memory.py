@@ -17,6 +17,7 @@ from srr1_jax.model.sharding import MESH_AXES, check_replicas, mesh_shape, weigh
 
 GIB = 2**30
 PLANNED_SHARE = 0.8  # sizes left open aim at this much of a device; the rest is for fragmentation
+BAND_SLOTS = 8  # slots that attend together when decoding, and so read a shared prefix once
 USUAL_CONTEXT = 1536  # tokens of cache for a slot; longer episodes borrow from shorter ones
 
 
@@ -140,9 +141,7 @@ class Estimate:
         base = next((sizes for sizes in options if sum(self.rollout(sizes).values()) <= budget), options[-1])
 
         # A row repeats its tree's ancestors, so short rows waste more than remat does.
-        rows = [(8192, False), (4096, False), (2048, False), (8192, True), (4096, True), (2048, True)][
-            on_cpu:
-        ]
+        rows = [(row, remat) for remat in (False, True) for row in (6144 if on_cpu else 8192, 4096, 2048)]
         chosen = [
             (
                 config.train.row_tokens or min(row, 4 * longest),
@@ -191,7 +190,9 @@ class Estimate:
             slot = 16 * model.vocabulary + keys * (2 * token + 8 * model.heads)
             return max(sizes.slots * slot, queries * 6 * model.mlp * width // ways)
         scores = keys * model.heads // ways * (4 + width)  # of one query
-        decoding = sizes.slots * max(keys * token // math.gcd(sizes.slots, 8) + scores, 12 * model.vocabulary)
+        decoding = sizes.slots * max(
+            keys * token // math.gcd(sizes.slots, BAND_SLOTS) + scores, 12 * model.vocabulary
+        )
         prefilling = queries * (scores + 2 * model.mlp * width // ways)
         # Under LoRA the layers stay stacked, and each is copied out in turn.
         sliced = self._layer_weights({"tensor": ways}) * width if model.lora_rank else 0

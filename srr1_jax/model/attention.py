@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 HIDDEN = -1e30  # finite, so that a chunk with no visible key cannot make a NaN
+# For programs that attend over many queries: with AVX-512, `exp` takes half as long. Others ignore it.
+WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 
 Queries = Float[Array, "*batch queries dim"]
 Chunk = tuple[

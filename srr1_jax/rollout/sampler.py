@@ -11,8 +11,9 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
-from srr1_jax.memory import Sizes
+from srr1_jax.memory import BAND_SLOTS, Sizes
 from srr1_jax.model.architecture import Architecture, Weights
+from srr1_jax.model.attention import WIDE_VECTORS
 from srr1_jax.model.decoder import Decoder, Part, token_logits
 from srr1_jax.rollout.draw import draw
 from srr1_jax.rollout.kv_cache import PAGE, KVCache, paged_attention
@@ -73,8 +74,8 @@ class Sampler:
         )
 
     def attention(self, tables: Array, positions: Array, live: Array) -> Any:
-        rows, tokens = positions.shape  # a band is 8 slots of a decode, or 4 pieces of a prefill
-        band_rows, cpu_chunk = (math.gcd(rows, 8), 128) if tokens == 1 else (math.gcd(rows, 4), 256)
+        rows, tokens = positions.shape
+        band_rows, cpu_chunk = (math.gcd(rows, BAND_SLOTS), 128) if tokens == 1 else (math.gcd(rows, 4), 256)
         chunk, at_once = (cpu_chunk, 1) if self.on_cpu else (CHUNK, rows // band_rows)
         return paged_attention(tables, positions, live, self.mesh, band_rows, chunk // PAGE, at_once)
 
@@ -106,7 +107,7 @@ class Drawn(NamedTuple):
     logprobs: Float[Array, "slots steps"]
 
 
-@partial(jax.jit, static_argnames="sampler", donate_argnames="cache")
+@partial(jax.jit, static_argnames="sampler", donate_argnames="cache", compiler_options=WIDE_VECTORS)
 def prefill(sampler: Sampler, weights: Weights, cache: KVCache, pieces: Pieces) -> KVCache:
     offsets = jnp.arange(PIECE)[None]
     positions = pieces.start[:, None] + offsets

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 from srr1_jax.config import LossConfig, TrainConfig
 from srr1_jax.memory import Sizes, logit_chunk
 from srr1_jax.model.architecture import Architecture, Weights
+from srr1_jax.model.attention import WIDE_VECTORS
 from srr1_jax.model.decoder import Decoder, Part, token_logits
 from srr1_jax.model.projection import flat
 from srr1_jax.model.sharding import ROW_AXES, constrain, weight_spec
@@ -74,10 +75,13 @@ class Trainer:
     ) -> tuple[PerEntry, PerEntry]:
         """The targets' log-probs, and the entropy at each."""
         logits = token_logits(flat(hidden), head, temperature, self.tokenizer_size)
-        logprobs = jax.nn.log_softmax(constrain(logits, self.mesh, PartitionSpec(ROW_AXES, "tensor")))
+        logits = constrain(logits, self.mesh, PartitionSpec(ROW_AXES, "tensor"))
+        # Not log_softmax: as the logits' only reader, a CPU would fuse it with their matmul, at half speed.
+        log_mass = jax.nn.logsumexp(logits, -1)
         chosen = jax.lax.broadcasted_iota(jnp.int32, logits.shape, 1) == targets.reshape(-1, 1)
+        logprob, logprobs = jnp.where(chosen, logits, 0).sum(-1) - log_mass, logits - log_mass[:, None]
         entropy = -jnp.sum(jnp.exp(logprobs) * jnp.maximum(logprobs, -1e30), -1)
-        return jnp.where(chosen, logprobs, 0).sum(-1).reshape(targets.shape), entropy.reshape(targets.shape)
+        return logprob.reshape(targets.shape), entropy.reshape(targets.shape)
 
     def over_chunks(
         self, body: Callable, rows: Rows, inputs: Any, totals: Any, outputs: Any
@@ -105,7 +109,7 @@ class Trainer:
         return jax.tree.map(lambda x: constrain(x, self.mesh, PartitionSpec()), tree)
 
 
-@partial(jax.jit, static_argnames="trainer")
+@partial(jax.jit, static_argnames="trainer", compiler_options=WIDE_VECTORS)
 def score(trainer: Trainer, weights: Weights, rows: Rows, temperature: Array) -> PerEntry:
     hidden, head = trainer.scored_states(weights, rows, rows.tokens.shape[1])
 
@@ -118,7 +122,9 @@ def score(trainer: Trainer, weights: Weights, rows: Rows, temperature: Array) ->
     )
 
 
-@partial(jax.jit, static_argnames=("trainer", "live"), donate_argnames="gradient")
+@partial(
+    jax.jit, static_argnames=("trainer", "live"), donate_argnames="gradient", compiler_options=WIDE_VECTORS
+)
 def accumulate(
     trainer: Trainer,
     live: int,
