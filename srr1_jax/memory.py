@@ -17,7 +17,7 @@ from srr1_jax.model.sharding import MESH_AXES, check_replicas, mesh_shape, weigh
 
 GIB = 2**30
 PLANNED_SHARE = 0.8  # sizes left open aim at this much of a device; the rest is for fragmentation
-BAND_SLOTS = 8  # slots that attend together when decoding, and so read a shared prefix once
+BAND_SLOTS = 8  # decoding slots that attend together on an accelerator, and so read a shared prefix once
 USUAL_CONTEXT = 1536  # tokens of cache for a slot; longer episodes borrow from shorter ones
 
 

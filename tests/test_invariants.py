@@ -10,6 +10,7 @@ import tiny
 import torch
 
 from srr1_jax.episode import Episode, Question, Turn
+from srr1_jax.model import tree_attention
 from srr1_jax.model.weights import export_weights
 from srr1_jax.rollout import sampler
 from srr1_jax.training import step
@@ -53,6 +54,21 @@ def test_sampler_trainer_and_transformers_agree_also_after_an_update(untrained, 
         assert tiny.sampled_ids(episodes) != before
         before = tiny.sampled_ids(episodes)
         stack.learner.update([stack.learner.batch(episodes, np.linspace(-1, 1, 9), 0.7)], 1e-2)
+
+
+def test_they_agree_with_an_accelerators_bands_chunks_and_blocks(untrained, monkeypatch):
+    monkeypatch.setattr(sampler.Sampler, "on_cpu", False)
+    monkeypatch.setattr(tree_attention, "block_sizes", lambda _: (512, 1024))
+    stack = tiny.Stack.build(
+        untrained | {"agent.max_tokens": 2048, "train.row_tokens": 2048, "rollout.slots": 16}
+    )
+    episodes = play(stack, QUESTIONS[:4], prompt="Search. " * 400)
+    turns = tiny.turns_of(episodes)
+    assert len(turns) == 48 and len(turns[0].context) > sampler.CHUNK
+    model = tiny.torch_model(untrained["model.path"])
+    expected = tiny.torch_logprobs(model, turns, stack.runtime.tokenizer.size).detach().numpy()
+    np.testing.assert_allclose(tiny.sampler_logprobs(episodes), expected, atol=1e-3)
+    np.testing.assert_allclose(stack.logprobs(episodes), expected, atol=1e-3)
 
 
 @pytest.fixture(scope="module")

@@ -75,8 +75,9 @@ class Sampler:
 
     def attention(self, tables: Array, positions: Array, live: Array) -> Any:
         rows, tokens = positions.shape
-        band_rows, cpu_chunk = (math.gcd(rows, BAND_SLOTS), 128) if tokens == 1 else (math.gcd(rows, 4), 256)
-        chunk, at_once = (cpu_chunk, 1) if self.on_cpu else (CHUNK, rows // band_rows)
+        # Every row of a band is multiplied with every other's keys, which a CPU cannot hide behind its reads.
+        band_rows = math.gcd(rows, 4 if tokens > 1 else 2 if self.on_cpu else BAND_SLOTS)
+        chunk, at_once = (256, 1) if self.on_cpu else (CHUNK, rows // band_rows)
         return paged_attention(tables, positions, live, self.mesh, band_rows, chunk // PAGE, at_once)
 
 
