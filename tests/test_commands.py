@@ -65,6 +65,8 @@ def test_a_checkpoint_brings_all_that_it_needs(trained, tmp_path, capsys):
     with api.load(trained) as policy:
         assert policy.answer("Alm has which river") == shown[2]
         assert policy.config.reward.function == ""
+        with pytest.raises(UserError, match="at most 10,000 characters"):
+            policy.answer("Why " * 2501)
 
 
 def test_every_question_is_predicted_and_failures_stay_in_the_denominator(trained, tmp_path):

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from srr1_jax.agents import METHODS, find_method, read_prompt
 from srr1_jax.checkpoint import Checkpoint
 from srr1_jax.config import Config, load_config, split_list
+from srr1_jax.data.limits import QUESTION_CHARACTERS
 from srr1_jax.episode import Episode, Question
 from srr1_jax.errors import UserError
 from srr1_jax.evaluation.run import Evaluation, digest
@@ -92,6 +93,8 @@ class Policy:
         """An episode for each question, all at once. `watch` sees each as it grows."""
         if isinstance(questions, str) or not all(question.strip() for question in questions):
             raise UserError("expected a list of questions, none of them empty")
+        if any(len(question) > QUESTION_CHARACTERS for question in questions):
+            raise UserError(f"a question may have at most {QUESTION_CHARACTERS:,} characters")
         jobs = [
             self._rollouts.job(Question(text, text), self.config.method, self.prompt) for text in questions
         ]
