@@ -97,7 +97,6 @@ def launch() -> int:
 
 
 def main(argv: Sequence[str]) -> int:
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it would warn that PyTorch is missing
     try:
         args = parse(argv)
         from srr1_jax import commands

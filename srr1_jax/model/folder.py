@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import tempfile
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from srr1_jax.errors import UserError
 from srr1_jax.model.architecture import Architecture
 from srr1_jax.model.tokenizer import Tokenizer
 from srr1_jax.progress import console
+
+os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would warn that PyTorch is missing
 
 SMALL_FILES = (
     "config.json",
