@@ -59,6 +59,10 @@ class Replay(Rollouts):
     def __init__(self, config: Config, runtime: Runtime, workload: Workload) -> None:
         self.retriever, self._workload = ScriptedRetriever(), workload
         super().__init__(config, runtime, self.retriever)
+        self._scripts = {  # tokenised before any clock starts, since a real step has none
+            question: [list(map(runtime.tokenizer.encode, episode.policy_texts())) for episode in group]
+            for question, group in workload.groups.items()
+        }
 
     def job(self, question: Question, method: str, prompt: str, step: int = 0, sample: int = 0) -> Job:
         job = super().job(question, method, prompt, step, sample)
@@ -83,7 +87,7 @@ class Replay(Rollouts):
         return job.episode
 
     def _turns(self, job: Job) -> list[list[int]]:
-        return [self._runtime.tokenizer.encode(text) for text in self._saved(job).policy_texts()]
+        return self._scripts[job.episode.question][job.identity[-1]]
 
     def _saved(self, job: Job) -> Episode:
         return self._workload.groups[job.episode.question][job.identity[-1]]

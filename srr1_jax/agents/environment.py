@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple, NoReturn
 
 from srr1_jax.agents.answers import boxed_prediction
@@ -42,6 +43,9 @@ class Retrieved(int):
     """A document's token id. It stays marked however an agent slices and joins its context."""
 
     __slots__ = ()
+
+
+_retrieved = cache(Retrieved)  # one object for each id: making them anew costs a third as much as tokenising
 
 
 class Shown(NamedTuple):
@@ -116,7 +120,7 @@ class Environment:
         shown, ids = fit_passages(passages, render, budget, self.tokenizer)
         self.episode.segments.append(Segment("retriever", passages=shown))
         self._spent += len(ids)
-        return Shown(render(shown), list(map(Retrieved, ids)))
+        return Shown(render(shown), list(map(_retrieved, ids)))
 
     def notify(self, text: str) -> list[int]:
         ids = self.tokenizer.encode(text)
