@@ -43,7 +43,8 @@ def attend_chunks(queries: Queries, chunk: Callable[[Array], Chunk], count: Any)
     # The mass starts at 1 for a block that has no chunks; the first visible key decays that to nothing.
     column = jnp.ones((*queries.shape[:-1], 1), jnp.float32)
     start = HIDDEN * column, column, jnp.zeros(queries.shape, jnp.float32)
-    peak, mass, total = jax.lax.fori_loop(0, count, add_chunk, start)
+    with jax.named_scope("attention"):
+        peak, mass, total = jax.lax.fori_loop(0, count, add_chunk, start)
     return (total / mass).astype(queries.dtype), peak + jnp.log(mass)
 
 

@@ -99,6 +99,7 @@ def _forward(queries: Grouped, keys: Keys, values: Keys, blocks: Block) -> tuple
     return attended, (queries, keys, values, blocks, attended, log_mass)
 
 
+@jax.named_scope("attention")
 def _backward(saved: tuple, d_attended: Grouped) -> tuple[Grouped, Keys, Keys, None]:
     all_queries, keys, values, blocks, attended, all_log_mass = saved
     scale = keys.shape[-1] ** -0.5

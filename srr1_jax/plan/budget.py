@@ -1,26 +1,31 @@
 """The plan as plain data, which is also its JSON."""
 
+from collections import namedtuple
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from srr1_jax.config import Config
+from srr1_jax.devices import rates_of
 from srr1_jax.hosts import start_jax
 from srr1_jax.memory import GIB, Estimate, Hardware
 from srr1_jax.model.folder import ModelFiles
 from srr1_jax.model.sharding import MESH_AXES, mesh_shape
-from srr1_jax.plan.compiled import NotCompiled, gpus, hide_accelerators, measure
+from srr1_jax.plan.compiled import NotCompiled, compile_all, gpus, hide_accelerators
 from srr1_jax.plan.host import checkpoint_bytes, disk, host_memory
 from srr1_jax.plan.programs import programs
 from srr1_jax.plan.remedies import remedies
 from srr1_jax.plan.targets import Target
+from srr1_jax.plan.timing import step_seconds
+
+Usage = namedtuple("Usage", "name phase arguments activations")
 
 
 def make_plan(config: Config, target_name: str | None = None) -> dict[str, Any]:
     if target_name is None:
         start_jax(config.mesh)
-        target = Target("this machine", Hardware.of(jax.devices()))
+        target = Target("this machine", Hardware.of(jax.devices()), rates_of(jax.local_devices()[0]))
     else:
         target = Target.named(target_name)
         hide_accelerators()
@@ -32,9 +37,12 @@ def make_plan(config: Config, target_name: str | None = None) -> dict[str, Any]:
 
     phases = {"rollout": estimate.rollout(sizes), "update": estimate.update(sizes)}
     try:
-        usages, why_estimated = measure(programs(config, model, sizes, gpus(target))), None
+        listed = {(p.name,): p for p in programs(config, model, sizes, gpus(target))}
+        compiled, why_estimated = compile_all(listed), None
+        usages = [Usage(*listed[key][:2], *each[:2]) for key, each in compiled.items()]
+        seconds = step_seconds(config, sizes, target, listed, compiled)
     except NotCompiled as reason:
-        usages, why_estimated = [], str(reason)
+        usages, why_estimated, seconds = [], str(reason), {}
     # XLA sees only a program's arguments; the phase's other arrays stay on the device beside them.
     held = {phase: sum(parts.values()) - parts["activations"] for phase, parts in phases.items()}
     for phase in {usage.phase for usage in usages}:
@@ -47,6 +55,7 @@ def make_plan(config: Config, target_name: str | None = None) -> dict[str, Any]:
         "source": "xla" if usages else "estimate",
         "why_estimated": why_estimated,
         "fits": fits,
+        **seconds,
         "peak_gib": _gib(peak),
         "estimate_gib": _gib(estimated),
         "usable_gib": _gib(hardware.usable_bytes),

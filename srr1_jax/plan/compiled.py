@@ -1,28 +1,31 @@
-"""XLA's own account of each program's memory."""
+"""XLA's own account of each program: its memory, and its kernels in order."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 from jax.experimental import topologies
 
+from srr1_jax.plan.hlo import Operation, parse
 from srr1_jax.plan.programs import Program
-from srr1_jax.plan.targets import Target
+from srr1_jax.plan.targets import Target, description
 from srr1_jax.progress import Progress
+
+COMPILERS = 4  # at once; each may take 3 GiB
 
 
 class NotCompiled(Exception):
     """Why there are no figures from XLA."""
 
 
-class Usage(NamedTuple):
-    """Bytes on one device."""
+class Compiled(NamedTuple):
+    """Sizes are bytes on one device."""
 
-    name: str
-    phase: str
     arguments: int
     activations: int  # temporaries, and results that do not take a donated argument's place
+    operations: list[Operation]
 
 
 def hide_accelerators() -> None:
@@ -41,21 +44,30 @@ def gpus(target: Target) -> Sequence[Any]:
     layout = f"1x{hardware.hosts}x{hardware.devices // hardware.hosts}"
     try:
         return topologies.get_topology_desc(
-            target.name, "cuda", target_config=target.card.description(), topology=layout
+            target.name, "cuda", target_config=description(target.card), topology=layout
         ).devices
     except NotImplementedError:
         raise NotCompiled("install the `cuda` extra for XLA's figures; it needs no GPU") from None
 
 
-def measure(programs: Sequence[Program]) -> list[Usage]:
-    usages = []
-    with Progress("compiling", len(programs)) as progress:
-        for done, program in enumerate(programs):
-            progress.update(done, program.name)
-            try:
-                memory = program.function.lower(*program.arguments).compile().memory_analysis()
-            except jax.errors.JaxRuntimeError as error:
-                raise NotCompiled(f"XLA failed on {program.name}: {str(error).splitlines()[0]}") from error
-            made = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-            usages.append(Usage(program.name, program.phase, memory.argument_size_in_bytes, made))
-    return usages
+def compile_program(program: Program) -> Compiled:
+    try:
+        compiled = program.function.lower(*program.arguments).compile()
+    except jax.errors.JaxRuntimeError as error:
+        raise NotCompiled(f"XLA failed on {program.name}: {str(error).splitlines()[0]}") from error
+    memory = compiled.memory_analysis()
+    made = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return Compiled(memory.argument_size_in_bytes, made, parse(compiled.as_text()))
+
+
+def compile_all(programs: Mapping[tuple, Program]) -> dict[tuple, Compiled]:
+    compiled: dict[tuple, Compiled] = {}
+    threads = ThreadPoolExecutor(min(COMPILERS, os.cpu_count() or 1))
+    try:
+        with Progress("compiling", len(programs)) as progress:
+            for key, result in zip(programs, threads.map(compile_program, programs.values()), strict=True):
+                compiled[key] = result
+                progress.update(len(compiled), programs[key].name)
+    finally:
+        threads.shutdown(cancel_futures=True)
+    return compiled

@@ -46,11 +46,12 @@ def programs(config: Config, model: Architecture, sizes: Sizes, devices: Sequenc
 def _rollout(sampler: Sampler) -> Iterator[Program]:
     model, mesh, dtype = sampler.architecture, sampler.mesh, sampler.dtype
     held = sampler, sampler_weights(model, mesh, dtype), abstract_cache(model, sampler.pages, dtype, mesh)
-    pieces = sampler.empty_pieces(max(sampler.prefill_sizes))
-    yield Program(f"prefill, {pieces.tokens.size} tokens", "rollout", prefill, (*held, pieces))
+    for pieces in map(sampler.empty_pieces, sampler.prefill_sizes):
+        yield Program(f"prefill, {pieces.tokens.size} tokens", "rollout", prefill, (*held, pieces))
     stops = _placed((STATES, sampler.tokenizer_size), np.uint8, mesh, PartitionSpec())
-    inputs = sampler.empty_slots(sampler.slots), stops, SCALAR, SCALAR, np.int32(1)
-    yield Program(f"decode, {sampler.slots} slots", "rollout", decode, (*held, *inputs))
+    for size in sampler.decode_sizes:
+        inputs = sampler.empty_slots(size), stops, SCALAR, SCALAR, np.int32(1)
+        yield Program(f"decode, {size} slots", "rollout", decode, (*held, *inputs))
 
 
 def _update(trainer: Trainer, config: Config, sizes: Sizes) -> Iterator[Program]:
@@ -68,8 +69,11 @@ def _update(trainer: Trainer, config: Config, sizes: Sizes) -> Iterator[Program]
         scored = abstract_weights(
             model, mesh, np.float32 if config.train.updates > 1 else sizes.dtype, trained=True
         )
-        rows = micro_batch(Rows, np.int32, longest)
-        yield Program(f"score, {longest} tokens", "update", score, (trainer, frozen | scored, rows, SCALAR))
+        for tokens in sorted({sizes.row_tokens, longest}):
+            rows = micro_batch(Rows, np.int32, tokens)
+            yield Program(
+                f"score, {tokens} tokens", "update", score, (trainer, frozen | scored, rows, SCALAR)
+            )
     for tokens in sorted({sizes.row_tokens, longest}):
         batch = micro_batch(Rows, np.int32, tokens), micro_batch(Signals, np.float32, tokens)
         arguments = trainer, tokens, trained, frozen, trained, *batch, SCALAR

@@ -1,82 +1,93 @@
-"""The machines that can be planned for by name."""
+"""The machines that can be planned for: by name, or from a file that describes their card."""
 
+import json
+import math
 import re
 from dataclasses import dataclass
 from importlib.resources import files
+from pathlib import Path
 from string import Template
-from typing import NamedTuple
 
-from srr1_jax.errors import UserError
+from srr1_jax.devices import CARDS, CHIPS, Card, Rates
+from srr1_jax.errors import UserError, expecting
 from srr1_jax.memory import GIB, Hardware
-
-MIB = 2**20
-
-
-class Card(NamedTuple):
-    name: str
-    gib: float  # what CUDA offers, which is less than the box says
-    capability: tuple[int, int]
-    multiprocessors: int
-    ghz: float
-    gb_per_second: int
-    l2_mib: int
-
-    def description(self) -> str:
-        """What XLA must know to compile for this card without one."""
-        cores, threads, shared_kib = MULTIPROCESSORS[self.capability]
-        return Template((files(__package__) / "card.txtpb").read_text()).substitute(
-            self._asdict(),
-            major=self.capability[0],
-            minor=self.capability[1],
-            memory=int(self.gib * GIB),
-            bandwidth=self.gb_per_second * 10**9,
-            l2=self.l2_mib * MIB,
-            cores=cores,
-            threads=threads,
-            shared=shared_kib * 1024,
-            shared_per_block=(shared_kib - 1) * 1024,
-        )
-
 
 MULTIPROCESSORS = {  # compute capability: float32 cores, threads, KiB of shared memory
     (8, 0): (64, 2048, 164),
     (8, 6): (128, 1536, 100),
     (8, 9): (128, 1536, 100),
     (9, 0): (128, 2048, 228),
+    (10, 0): (128, 2048, 228),
+    (10, 3): (128, 2048, 228),
+    (12, 0): (128, 1536, 100),
+    (12, 1): (128, 1536, 100),
 }
-CARDS = {
-    "a100-40gb": Card("NVIDIA A100-SXM4-40GB", 39.3, (8, 0), 108, 1.41, 1555, 40),
-    "a100-80gb": Card("NVIDIA A100-SXM4-80GB", 79.2, (8, 0), 108, 1.41, 2039, 40),
-    "h100-80gb": Card("NVIDIA H100 80GB HBM3", 79.1, (9, 0), 132, 1.98, 3352, 50),
-    "rtx3090": Card("NVIDIA GeForce RTX 3090", 23.6, (8, 6), 82, 1.70, 936, 6),
-    "rtx4090": Card("NVIDIA GeForce RTX 4090", 23.6, (8, 9), 128, 2.52, 1008, 72),
-    "a10": Card("NVIDIA A10", 21.9, (8, 6), 72, 1.70, 600, 6),
-    "l4": Card("NVIDIA L4", 21.9, (8, 9), 58, 2.04, 300, 48),
-}
-CHIP_GIB = {"v5e": 15.75, "v6e": 31.25}  # what the runtime leaves of 16 and 32
-SLICES = (1, 4, 8, 16, 32, 64, 128, 256)
+SLICES = (1, 4, 8, 16, 32, 64, 128, 256)  # chips
+NETWORK = 25e9  # bytes a second for each card, in a collective that spans hosts
 
 
 @dataclass(frozen=True)
 class Target:
     name: str
     hardware: Hardware
+    rates: Rates
     card: Card | None = None
 
     @classmethod
     def named(cls, name: str) -> "Target":
-        """`CARD`, `CARD:CARDS`, `CARD:HOSTSxCARDS`, or a TPU slice such as `v6e-8`."""
-        name = name.lower().replace("v5litepod", "v5e")
-        chip, _, chips = name.partition("-")
-        if chip in CHIP_GIB and chips in map(str, SLICES):
-            hosts = 1 if int(chips) <= 8 else int(chips) // 4  # larger slices come as VMs of four chips
-            return cls(name, Hardware("tpu", int(chips), hosts, int(CHIP_GIB[chip] * GIB)))
-        match = re.fullmatch(r"([\w-]+)(?::(?:([1-9][0-9]{0,2})x)?([1-9][0-9]?))?", name)
-        if not match or match[1] not in CARDS:
+        """`CARD`, `CARD:CARDS`, `CARD:HOSTSxCARDS`, or a TPU slice such as `v6e-8`. A card may be a file."""
+        kind, _, size = name.lower().replace("v5litepod", "v5e").partition("-")
+        if (chip := CHIPS.get(kind)) and size in [str(chips * chip.counted_as) for chips in SLICES]:
+            chips = int(size) // chip.counted_as
+            hosts = 1 if int(size) <= 8 else chips // 4  # larger slices come as VMs of four chips
+            return cls(f"{kind}-{size}", Hardware("tpu", chips, hosts, int(chip.gib * GIB)), chip.rates)
+        match = re.fullmatch(r"(.+?)(?::(?:([1-9][0-9]{0,2})x)?([1-9][0-9]?))?", name, re.IGNORECASE)
+        if not match or not (match[1].lower() in CARDS or match[1].endswith(".json")):
             raise UserError(
-                f"unknown target {name!r}: give CARD, CARD:CARDS or CARD:HOSTSxCARDS with one of "
-                f"{', '.join(CARDS)}; or {' or '.join(f'{chip}-CHIPS' for chip in CHIP_GIB)} with "
-                f"{', '.join(map(str, SLICES))} chips"
+                f"unknown target {name!r}: give CARD, CARD:CARDS or CARD:HOSTSxCARDS with FILE.json or one "
+                f"of {', '.join(CARDS)}; or a slice of {', '.join(CHIPS)}, such as v6e-8"
             )
-        card, hosts, cards = CARDS[match[1]], int(match[2] or 1), int(match[3] or 1)
-        return cls(name, Hardware("gpu", hosts * cards, hosts, int(card.gib * GIB)), card)
+        card = CARDS.get(match[1].lower()) or read_card(match[1])
+        hosts, cards = int(match[2] or 1), int(match[3] or 1)
+        rates = card.rates._replace(links=min(card.rates.links, NETWORK)) if hosts > 1 else card.rates
+        return cls(name, Hardware("gpu", hosts * cards, hosts, int(card.gib * GIB)), rates, card)
+
+
+def read_card(path: str) -> Card:
+    """A JSON object with the fields of `Card`. With `"like": "l40s"`, it states only what differs."""
+    with expecting(f"a card, which has {', '.join(Card._fields[1:7])}", path):
+        stated = json.loads(Path(path).expanduser().read_bytes())
+        like = stated.pop("like", None)
+        if like is not None and like not in CARDS:
+            raise ValueError(f"`like` must be one of {', '.join(CARDS)}")
+        fields = CARDS[like]._asdict() if like else {"name": "GPU"}
+        if stated.keys() & {"tflops", "gb_per_second"}:
+            fields["sustained"] = None
+        if "capability" in stated:
+            stated["capability"] = divmod(round(10 * float(stated["capability"])), 10)
+        card = Card(**fields | stated)
+        if card.capability not in MULTIPROCESSORS:
+            known = ", ".join(f"{major}.{minor}" for major, minor in MULTIPROCESSORS)
+            raise ValueError(f"the capability must be one of {known}")
+        if not all(0 < number < math.inf for number in (card.gib, *card[3:9], *card.rates)):
+            raise ValueError("every size and rate must be above 0")
+    return card
+
+
+def description(card: Card) -> str:
+    """What XLA must know to compile for this card without one."""
+    cores, threads, shared_kib = MULTIPROCESSORS[card.capability]
+    return Template((files(__package__) / "card.txtpb").read_text()).substitute(
+        name=json.dumps(str(card.name), ensure_ascii=False),
+        major=card.capability[0],
+        minor=card.capability[1],
+        memory=int(card.gib * GIB),
+        bandwidth=int(card.gb_per_second * 1e9),
+        multiprocessors=int(card.multiprocessors),
+        ghz=card.ghz,
+        l2=int(card.l2_mib * 2**20),
+        cores=cores,
+        threads=threads,
+        shared=shared_kib * 1024,
+        shared_per_block=(shared_kib - 1) * 1024,
+    )

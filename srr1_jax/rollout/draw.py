@@ -7,6 +7,7 @@ from jaxtyping import Array, Float, Int
 BLOCK = 256
 
 
+@jax.named_scope("draw")
 def draw(
     key: Array, logits: Float[Array, " vocabulary"], top_p: Array, greedy: Array
 ) -> tuple[Int[Array, ""], Float[Array, " vocabulary"]]:

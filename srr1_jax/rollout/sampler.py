@@ -119,6 +119,7 @@ def prefill(sampler: Sampler, weights: Weights, cache: KVCache, pieces: Pieces) 
 
 
 @partial(jax.jit, static_argnames="sampler", donate_argnames="cache")
+@jax.named_scope("tokens")
 def decode(
     sampler: Sampler,
     weights: Weights,

@@ -83,6 +83,7 @@ class Trainer:
         entropy = -jnp.sum(jnp.exp(logprobs) * jnp.maximum(logprobs, -1e30), -1)
         return logprob.reshape(targets.shape), entropy.reshape(targets.shape)
 
+    @jax.named_scope("logits")
     def over_chunks(
         self, body: Callable, rows: Rows, inputs: Any, totals: Any, outputs: Any
     ) -> tuple[Any, Any]:
