@@ -1,6 +1,6 @@
 """The paper's experiment: Qwen2.5-7B-Instruct on MuSiQue, searching Wikipedia. For 4 x A100-80GB.
 
-Its hyperparameters are the defaults, so only the data and the retriever are named here.
+Its hyperparameters are the defaults, so little but the data and the retriever is named here.
 """
 
 from ml_collections import ConfigDict
@@ -18,4 +18,5 @@ def get_config() -> ConfigDict:
     config.data.eval = ",".join(f"{FLASHRAG}/{name}.jsonl" for name in BENCHMARKS)
     config.retriever.backend = "elasticsearch"
     config.retriever.corpus = "hf://datasets/wikimedia/wikipedia/20231101.en/*.parquet"
+    config.agent.turn_tokens = 1024  # every device waits for an episode that rambles
     return config

@@ -13,9 +13,8 @@ from etils import epath
 
 from srr1_jax.errors import UserError, one_line
 from srr1_jax.model.folder import ModelFiles, weights_fingerprint
-from srr1_jax.storage import locate, read_json
+from srr1_jax.storage import FORMAT, check_format, locate, read_json
 
-FORMAT = 1
 SAVE_SECONDS = 6 * 3600  # Orbax allows 20 minutes, too few for 91 GB on a slow disk
 RL, WARM_START, BEST = "checkpoints", "warm_start", "best"  # a workdir's folders of steps
 
@@ -45,10 +44,7 @@ class Checkpoint:
     def run(self) -> dict[str, Any]:
         """`format`, `phase`, `step`, `config`, `prompt`, and the run's `identity`."""
         run = read_json(self.path / "run" / "metadata")
-        if run["format"] != FORMAT:
-            raise UserError(
-                f"{self.path} has format {run['format']}, but this version reads {FORMAT}: upgrade srr1-jax"
-            )
+        check_format(self.path, run["format"])
         return run
 
     @cached_property

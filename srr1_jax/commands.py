@@ -114,6 +114,9 @@ def plan(args: Namespace) -> None:
 
 
 def export(args: Namespace) -> None:
+    from srr1_jax.hosts import hide_accelerators
+
+    hide_accelerators()
     from srr1_jax.checkpoint import Checkpoint
     from srr1_jax.evaluation.policy import checkpoint_config
     from srr1_jax.export import export

@@ -76,13 +76,18 @@ CHIPS = {
 }
 
 
+def known_device(device: Any) -> Card | Chip | None:
+    cards = (card for card in CARDS.values() if device.device_kind == card.name)
+    return next(cards, None) or next(
+        (chip for chip in CHIPS.values() if device.device_kind in chip.names), None
+    )
+
+
 @cache
 def rates_of(device: Any) -> Rates:
     """The rates of a device at hand: from the tables if it is in them, and else measured."""
-    known = {card.name: card.rates for card in CARDS.values()}
-    known |= {name: chip.rates for chip in CHIPS.values() for name in chip.names}
-    if device.device_kind in known:
-        return known[device.device_kind]
+    if known := known_device(device):
+        return known.rates
     size, dtype = (1024, jnp.float32) if device.platform == "cpu" else (8192, jnp.bfloat16)
     with jax.default_device(device):
         square, long = jnp.ones((size, size), dtype), jnp.ones(2**23 if size == 1024 else 2**27, jnp.float32)

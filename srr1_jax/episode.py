@@ -58,7 +58,7 @@ class Turn:
 
     context: np.ndarray
     sampled: np.ndarray
-    logprobs: np.ndarray  # at the sampling temperature, before any top-p cut
+    logprobs: np.ndarray  # at the sampling temperature, before any top-p cut; empty in a demonstration
     documents: tuple[tuple[int, int], ...] = ()  # where retrieved ids start and end in the context
 
 

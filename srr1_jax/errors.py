@@ -1,6 +1,7 @@
 """The ways of stopping that the command line reports in one line, without a traceback."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 
@@ -15,6 +16,13 @@ class Interrupted(Exception):
 def one_line(cause: object) -> str:
     """A library's message, fit to quote in ours."""
     return " ".join(str(cause).split())
+
+
+def check_finite(logprobs: Iterable[float], source: str) -> None:
+    if any(map(math.isnan, logprobs)):
+        raise UserError(
+            f"{source} gave a log-prob that is NaN: its weights are damaged, or overflow in this model.dtype"
+        )
 
 
 @contextmanager

@@ -10,8 +10,9 @@ from srr1_jax.checkpoint import Checkpoint
 from srr1_jax.config import Config, MeshConfig
 from srr1_jax.errors import UserError
 from srr1_jax.evaluation.policy import policy_prompt
+from srr1_jax.model.layout import abstract_weights, only
 from srr1_jax.model.sharding import make_mesh
-from srr1_jax.model.weights import abstract_weights, export_weights, load_weights
+from srr1_jax.model.weights import export_weights, load_weights
 from srr1_jax.storage import is_remote
 
 CARD = """---
@@ -42,7 +43,7 @@ def export(checkpoint: Checkpoint, config: Config, output: str, dtype: str = "fl
         raise UserError(f"--output must be a new or empty local folder, and {output} is not")
     architecture = checkpoint.files.architecture(config.model)
     on_host = make_mesh(MeshConfig(), architecture, jax.devices("cpu")[:1])
-    frozen = abstract_weights(architecture, on_host, np.float32, trained=False)
+    frozen = only(abstract_weights(architecture, on_host, np.float32), architecture, trained=False)
     if frozen:
         checkpoint.check_base(config.model.path)
 

@@ -3,6 +3,7 @@
 import os
 import pickle
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -12,18 +13,63 @@ from jax.experimental import multihost_utils
 from srr1_jax.cache import cache_directory
 from srr1_jax.config import MeshConfig
 from srr1_jax.errors import Interrupted, UserError
+from srr1_jax.platform import platform_of
 
 T = TypeVar("T")
 MEMORY_FRACTION = 0.9  # JAX takes 75% of a card unless told before its back end starts
 HEARTBEAT_SECONDS = 60
 SHARED_FAILURES = (UserError, Interrupted, OSError)
+NVIDIA, GOOGLE, DISPLAY = "0x10de", "0x1ae0", "0x03"  # PCI's vendors, and its class of graphics cards
+TPUS = (
+    "0x0027",
+    "0x005e",
+    "0x0062",
+    "0x0063",
+    "0x006f",
+    "0x0076",
+)  # Google's network cards are not among them
 
 
 def start_jax(config: MeshConfig) -> None:
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(MEMORY_FRACTION))
-    if not jax.config.values["jax_compilation_cache_dir"]:
+    _join_hosts(config)
+    platform = platform_of(jax.local_devices()[0])
+    if platform.name == "cpu" and not jax.config.values["jax_platforms"] and (cure := unused_accelerator()):
+        raise UserError(f"{cure}; or set JAX_PLATFORMS=cpu to run on the CPU")
+    if not jax.config.values["jax_compilation_cache_dir"] and (
+        platform.shares_cache or jax.process_count() == 1
+    ):
         jax.config.update("jax_compilation_cache_dir", str(cache_directory("compiled")))
+    on_each_host(lambda: None)  # connecting has a time limit, so do it before any host is busy for long
+
+
+def hide_accelerators() -> None:
+    """Before a back end starts: a TPU's would ask the cloud about its slice, and a GPU's take the card."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    jax.config.update("jax_platforms", "cpu")
+
+
+def unused_accelerator(root: Path = Path("/")) -> str | None:
+    """What JAX would need to use this machine's GPU or TPU, if it has one. With no driver, only PCI shows it."""
+    cards = [
+        [(folder / field).read_text().strip() for field in ("vendor", "class", "device")]
+        for folder in root.glob("sys/bus/pci/devices/*")
+    ]
+    if any(vendor == GOOGLE and device in TPUS for vendor, _, device in cards):
+        return 'this machine has a TPU, but JAX does not use it: pip install ".[tpu]"'
+    has_driver = any(
+        any(root.glob(pattern)) for pattern in ("dev/nvidia[0-9]*", "usr/lib/wsl/lib/libcuda.so*")
+    )
+    if has_driver or any(vendor == NVIDIA and kind.startswith(DISPLAY) for vendor, kind, _ in cards):
+        return (
+            'this machine has an NVIDIA GPU, but JAX does not use it: pip install ".[cuda]" with driver 580 '
+            'or later, or ".[cuda12]" with 525 or later'
+        )
+    return None
+
+
+def _join_hosts(config: MeshConfig) -> None:
     if not (config.distributed or config.coordinator) or jax.distributed.is_initialized():
         return
     if config.coordinator and (config.process is None or config.process >= (config.processes or 0)):
@@ -42,7 +88,6 @@ def start_jax(config: MeshConfig) -> None:
         )
     except ValueError as error:
         raise UserError(f"mesh.distributed found no cluster ({error}); set mesh.coordinator") from error
-    on_each_host(lambda: None)  # connecting has a time limit, so do it before any host is busy for long
 
 
 def _visible_gpus() -> list[int] | None:

@@ -1,6 +1,6 @@
 """A model's description on the machine at hand: all that is settled before any weights load."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -14,9 +14,13 @@ from srr1_jax.hosts import on_each_host, on_leader, start_jax
 from srr1_jax.memory import Estimate, Hardware, Sizes
 from srr1_jax.model.architecture import Architecture, Weights
 from srr1_jax.model.folder import ModelFiles
+from srr1_jax.model.kernel_check import kernel_fault
+from srr1_jax.model.kernels import Heads
+from srr1_jax.model.layout import abstract_weights, only, working_weights
 from srr1_jax.model.sharding import make_mesh, replica_meshes
 from srr1_jax.model.tokenizer import Tokenizer
-from srr1_jax.model.weights import abstract_weights
+from srr1_jax.platform import Platform, platform_of
+from srr1_jax.progress import say
 from srr1_jax.retrieval import Retriever, open_retriever
 
 
@@ -25,6 +29,7 @@ class Runtime:
     files: ModelFiles
     architecture: Architecture
     tokenizer: Tokenizer
+    platform: Platform
     mesh: Mesh
     replicas: list[Mesh]  # this host's samplers
     sizes: Sizes
@@ -32,27 +37,42 @@ class Runtime:
     @classmethod
     def start(cls, config: Config, files: ModelFiles, *, training: bool) -> "Runtime":
         start_jax(config.mesh)
-        architecture = files.architecture(config.model)
-        mesh = make_mesh(config.mesh, architecture, all_devices())
-        local = [device for device in mesh.devices.flat if device.process_index == jax.process_index()]
-        replicas = replica_meshes(config.rollout.tensor, architecture, local)
-        estimate = Estimate(config, architecture, Hardware.of(all_devices()), training)
+        architecture, devices = files.architecture(config.model), all_devices()
+        mesh = make_mesh(config.mesh, architecture, devices)
+        replicas = replica_meshes(config.rollout.tensor, architecture, mesh, jax.process_index())
+        platform = platform_of(devices[0]).with_kernels(config.model.kernels)
+        estimate = Estimate(config, architecture, Hardware.of(devices, platform), training)
         sizes = estimate.fitting_sizes()
         estimate.check(sizes)
-        if sizes.dtype == "float32" and mesh.devices.flat[0].platform != "cpu":
+        if sizes.dtype == "float32" and platform.name != "cpu":
             jax.config.update("jax_default_matmul_precision", "highest")  # else matmuls round to TF32 or bf16
         if files.tokenizer.size > architecture.vocabulary:
             raise UserError(
                 f"the tokenizer has {files.tokenizer.size} ids, but the model {architecture.vocabulary}"
             )
-        return cls(files, architecture, files.tokenizer, mesh, replicas, sizes)
+        platform = _with_working_kernels(platform, architecture.attention_heads(sizes.dtype), replicas[0])
+        return cls(files, architecture, files.tokenizer, platform, mesh, replicas, sizes)
 
     def trained(self, dtype: Any = "float32") -> Weights:
-        """Shapes, types and shardings of the weights that training changes."""
-        return abstract_weights(self.architecture, self.mesh, dtype, trained=True)
+        """Shapes, types and shardings of the weights that training changes, as they are stored."""
+        return only(abstract_weights(self.architecture, self.mesh, dtype), self.architecture, trained=True)
 
     def frozen(self) -> Weights:
-        return abstract_weights(self.architecture, self.mesh, self.sizes.dtype, trained=False)
+        return only(self.working(), self.architecture, trained=False)
+
+    def working(self) -> Weights:
+        return working_weights(self.architecture, self.mesh, self.sizes.dtype, whole=self.sizes.whole)
+
+
+def _with_working_kernels(platform: Platform, heads: Heads, replica: Mesh) -> Platform:
+    """Plain attention on all hosts, unless the fused kernels pass their check on every one."""
+    if platform.kernels == "plain":
+        return platform
+    faults = on_each_host(lambda: kernel_fault(platform, heads, replica.devices.flat[0]))
+    if fault := next(filter(None, faults), None):
+        say(f"Going on with plain attention, which is slower: {fault}.")
+        return replace(platform, kernels="plain")
+    return platform
 
 
 def start_retriever(config: Config) -> Retriever:

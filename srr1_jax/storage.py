@@ -9,6 +9,8 @@ from etils import epath
 
 from srr1_jax.errors import UserError
 
+FORMAT = 2  # of checkpoints and run folders; 2 added settings, among them `loss.kl_share`
+
 
 def is_remote(path: Any) -> bool:
     return "://" in str(path)
@@ -16,6 +18,13 @@ def is_remote(path: Any) -> bool:
 
 def locate(path: Any) -> epath.Path:
     return epath.Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))
+
+
+def check_format(place: Any, found: int) -> None:
+    if found not in range(1, FORMAT + 1):
+        raise UserError(
+            f"{place} has format {found}, but this version reads up to {FORMAT}: upgrade srr1-jax"
+        )
 
 
 def write_text(path: epath.Path, pieces: Iterable[str]) -> None:

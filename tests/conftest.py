@@ -1,7 +1,9 @@
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
+import jaxtyping
 import pytest
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -13,6 +15,13 @@ os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"  # subprocesses then compile nothing twice
 
 pytest_plugins = ["search_servers"]
+
+# Every module that annotates shapes has them checked at each call, here and nowhere else.
+ROOT = Path(__file__).parent.parent
+SHAPED = [file for file in ROOT.glob("srr1_jax/**/*.py") if "from jaxtyping import" in file.read_text()]
+jaxtyping.install_import_hook(
+    [".".join(file.relative_to(ROOT).with_suffix("").parts) for file in SHAPED], "typeguard.typechecked"
+)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -40,6 +49,18 @@ def use_devices():
         runtime.all_devices = lambda: jax.devices()[:count]
 
     use(1)
+    return use
+
+
+@pytest.fixture
+def use_platform(monkeypatch):
+    """Makes runs take another platform's choices, with its kernels interpreted."""
+    from srr1_jax import platform, runtime
+
+    def use(name, **changes):
+        chosen = replace(platform.PLATFORMS[name], interpreted=True, dtype="float32", **changes)
+        monkeypatch.setattr(runtime, "platform_of", lambda _: chosen)
+
     return use
 
 

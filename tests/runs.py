@@ -61,7 +61,7 @@ def lines(path):
 def metrics(workdir):
     """Without times, which no two runs share."""
     return [
-        {k: v for k, v in line.items() if "second" not in k}
+        {k: v for k, v in line.items() if "second" not in k and k != "mfu"}
         for line in lines(Path(workdir) / "metrics.jsonl")
     ]
 

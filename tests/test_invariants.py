@@ -10,10 +10,8 @@ import tiny
 import torch
 
 from srr1_jax.episode import Episode, Question, Turn
-from srr1_jax.model import tree_attention
 from srr1_jax.model.weights import export_weights
 from srr1_jax.rollout import sampler
-from srr1_jax.training import step
 from srr1_jax.training.tree import row_sizes
 
 QUESTIONS = [Question(name, f"{name} has which river" * (1 + n % 3)) for n, name in enumerate(tiny.NAMES)]
@@ -35,13 +33,42 @@ def exported(stack, folder):
     return tiny.torch_model(folder)
 
 
+@pytest.fixture
+def on(untrained, use_platform, use_devices):
+    """Builds a stack with a platform's choices. A GPU's include the fused kernels, which must pass their check."""
+
+    def build(platform, changes={}, retriever=None):  # noqa: B006
+        use_platform(platform)
+        use_devices(4 if "mesh.fsdp" in changes else 1)
+        stack = tiny.Stack.build(untrained | changes, retriever)
+        fused = changes.get("model.kernels", "fused" if platform == "gpu" else "plain") == "fused"
+        assert stack.runtime.platform.kernels == ("triton" if fused else "plain")
+        return stack
+
+    return build
+
+
+FUSED, LORA = {"model.kernels": "fused"}, {"model.lora_rank": 4}
+LONG = {"agent.max_tokens": 1024, "train.row_tokens": 1024}
+SPLIT = {"mesh.fsdp": 2, "mesh.tensor": 2, "rollout.tensor": 2}
+slow = pytest.mark.accelerators
+
+
 @pytest.mark.parametrize(
-    "changes",
-    [{}, {"model.lora_rank": 4}, {"agent.max_tokens": 1024, "train.row_tokens": 1024}],
-    ids=["full", "lora", "long"],
+    ("platform", "changes"),
+    [
+        pytest.param("cpu", {}, id="full"),
+        pytest.param("cpu", LORA, id="lora"),
+        pytest.param("cpu", LONG, id="long"),
+        pytest.param("gpu", {}, id="gpu"),
+        pytest.param("cpu", FUSED | LONG, id="fused-long", marks=slow),
+        pytest.param("gpu", LORA | SPLIT, id="gpu-lora-split", marks=slow),
+        pytest.param("gpu", SPLIT | {"loss.documents": "blocked"}, id="gpu-blocked-split", marks=slow),
+        pytest.param("tpu", LORA | {"model.kernels": "plain"}, id="tpu-lora-plain", marks=slow),
+    ],
 )
-def test_sampler_trainer_and_transformers_agree_also_after_an_update(untrained, tmp_path, changes):
-    stack = tiny.Stack.build(untrained | changes)
+def test_sampler_trainer_and_transformers_agree_also_after_an_update(on, tmp_path, platform, changes):
+    stack = on(platform, changes)
     prompt = "Search. " * (200 if "agent.max_tokens" in changes else 1)  # several chunks of keys
     before = None
     for number in range(2):
@@ -56,15 +83,15 @@ def test_sampler_trainer_and_transformers_agree_also_after_an_update(untrained, 
         stack.learner.update([stack.learner.batch(episodes, np.linspace(-1, 1, 9), 0.7)], 1e-2)
 
 
-def test_they_agree_with_an_accelerators_bands_chunks_and_blocks(untrained, monkeypatch):
-    monkeypatch.setattr(sampler.Sampler, "on_cpu", False)
-    monkeypatch.setattr(tree_attention, "block_sizes", lambda _: (512, 1024))
-    stack = tiny.Stack.build(
-        untrained | {"agent.max_tokens": 2048, "train.row_tokens": 2048, "rollout.slots": 16}
+@slow
+def test_they_agree_with_an_accelerators_plain_bands_chunks_and_blocks(on, untrained):
+    stack = on(
+        "gpu",
+        {"model.kernels": "plain", "agent.max_tokens": 2048, "train.row_tokens": 2048, "rollout.slots": 16},
     )
     episodes = play(stack, QUESTIONS[:4], prompt="Search. " * 400)
     turns = tiny.turns_of(episodes)
-    assert len(turns) == 48 and len(turns[0].context) > sampler.CHUNK
+    assert len(turns) == 48 and len(turns[0].context) > stack.runtime.platform.page_chunk
     model = tiny.torch_model(untrained["model.path"])
     expected = tiny.torch_logprobs(model, turns, stack.runtime.tokenizer.size).detach().numpy()
     np.testing.assert_allclose(tiny.sampler_logprobs(episodes), expected, atol=1e-3)
@@ -87,25 +114,50 @@ def per_turn(world, random_model):
 
 
 @pytest.mark.parametrize(
-    ("devices", "changes"),
+    ("platform", "changes"),
     [
-        (1, {"train.row_tokens": 2048}),
-        (1, {"train.row_tokens": 512, "train.remat": True}),
-        (1, {"train.row_tokens": 32}),  # every turn outgrows it
-        (4, {"train.row_tokens": 512, "mesh.fsdp": 2, "mesh.tensor": 2}),
+        ("cpu", {"train.row_tokens": 2048}),
+        ("cpu", {"train.row_tokens": 512, "train.remat": True}),
+        ("cpu", {"train.row_tokens": 32}),  # every turn outgrows it
+        ("cpu", {"train.row_tokens": 512} | SPLIT),
+        ("gpu", {"train.row_tokens": 512} | SPLIT),
+        pytest.param("gpu", {"train.row_tokens": 512, "train.remat": True}, marks=slow),
+        pytest.param("cpu", {"train.row_tokens": 2048} | FUSED, marks=slow),
+        pytest.param("cpu", {"train.row_tokens": 512, "mesh.data": 2, "mesh.fsdp": 2} | FUSED, marks=slow),
     ],
 )
-def test_the_trees_gradient_is_that_of_one_row_per_turn(untrained, use_devices, per_turn, devices, changes):
+def test_the_trees_gradient_is_that_of_one_row_per_turn(on, per_turn, platform, changes):
     episodes, advantages, expected = per_turn
-    use_devices(devices)
-    learner = tiny.Stack.build(untrained | {"agent.max_tokens": 1024} | changes).learner
+    learner = on(platform, {"agent.max_tokens": 1024} | changes).learner
     gradient = jax.device_get(learner.gradient(learner.batch(episodes, advantages, 1.0))[0])
     for name, theirs in expected.items():
         np.testing.assert_allclose(gradient[name], theirs, atol=1e-5, rtol=1e-3)
 
 
-def test_sampled_ids_are_scored_as_they_are(untrained):
-    stack = tiny.Stack.build(untrained)
+@pytest.mark.parametrize(("platform", "changes"), [("cpu", {}), pytest.param("gpu", SPLIT, marks=slow)])
+def test_the_adapters_gradient_is_the_full_one_through_their_product(on, per_turn, platform, changes):
+    episodes, advantages, expected = per_turn
+    learner = on(platform, LONG | LORA | changes).learner
+    gradient = jax.device_get(learner.gradient(learner.batch(episodes, advantages, 1.0))[0])
+    assert len(gradient) == 14
+    for name in (name for name in gradient if name.endswith("lora_b")):  # B is 0, so the model is its base
+        a, full = np.array(learner.trained[name[:-1] + "a"]), expected[name.replace("lora_b", "weight")]
+        np.testing.assert_allclose(gradient[name], 8 * full @ a.swapaxes(1, 2), atol=1e-5, rtol=1e-3)
+
+
+@slow
+@pytest.mark.parametrize(("platform", "changes"), [("cpu", {}), ("gpu", {}), ("gpu", SPLIT)])
+def test_the_bf16_gradient_is_close_to_the_float32_one(on, per_turn, platform, changes):
+    episodes, advantages, expected = per_turn
+    learner = on(platform, LONG | changes | {"model.dtype": "bfloat16"}).learner
+    gradient = jax.device_get(learner.gradient(learner.batch(episodes, advantages, 1.0))[0])
+    errors = {name: np.linalg.norm(gradient[name] - x) / np.linalg.norm(x) for name, x in expected.items()}
+    assert 1e-4 < max(errors.values()) < 0.05, errors  # bf16 has 8 bits: 0.4% in each of a dozen steps
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_sampled_ids_are_scored_as_they_are(on, platform):
+    stack = on(platform)
     encode = stack.runtime.tokenizer.encode
     texts = ["<documents>x</documents></query>", "</documents_refine>", "</answer>"]
     spelled = [[token for letter in text for token in encode(letter)] for text in texts]
@@ -116,7 +168,7 @@ def test_sampled_ids_are_scored_as_they_are(untrained):
         episodes[0].turns[2].context.tolist()
         == episodes[0].turns[0].context.tolist() + spelled[0] + spelled[1]
     )
-    (rows,) = stack.learner.batch(episodes, [1.0], 1.0).micro_batches
+    (rows,) = stack.learner.batch(episodes, [1.0], 1.0).rows.micro_batches
     used = rows.entries >= 0
     assert rows.targets[used][np.argsort(rows.entries[used])].tolist() == [i for ids in spelled for i in ids]
 
@@ -127,14 +179,15 @@ class SlowRetriever(tiny.FixedRetriever):
         return super().search(queries, top_k)
 
 
-def test_noise_does_not_depend_on_slots_timing_or_cache(untrained):
-    stack = tiny.Stack.build(untrained)
+@pytest.mark.parametrize(
+    ("platform", "changes"), [("cpu", {}), ("gpu", {}), pytest.param("gpu", SPLIT | LORA, marks=slow)]
+)
+def test_noise_does_not_depend_on_slots_timing_cache_or_platform(on, platform, changes):
+    stack = on("cpu")
     expected = tiny.sampled_ids(play(stack, QUESTIONS[:8]))
     assert tiny.sampled_ids(play(stack, QUESTIONS[5:6])) == expected[15:18]
     # The cache holds one episode of the longest kind, so calls are evicted and read back.
-    cramped = tiny.Stack.build(
-        untrained | {"rollout.slots": 12, "rollout.cache_tokens": 256}, SlowRetriever()
-    )
+    cramped = on(platform, changes | {"rollout.slots": 12, "rollout.cache_tokens": 256}, SlowRetriever())
     assert tiny.sampled_ids(play(cramped, QUESTIONS[:8])) == expected
 
 
@@ -150,13 +203,24 @@ def test_noise_differs_by_seed_step_question_and_sample_and_after_a_rewind(untra
     assert len(set(first_two_turns())) == 4
 
 
-def test_shapes_come_from_a_short_list_and_each_compiles_once(untrained, monkeypatch):
+@pytest.mark.parametrize(
+    ("platform", "changes"),
+    [("cpu", {"rollout.slots": 20}), pytest.param("gpu", {"rollout.slots": 40} | LORA, marks=slow)],
+)
+def test_shapes_come_from_a_short_list_and_each_compiles_once(on, monkeypatch, platform, changes):
     prefills, decodes = set(), set()
-    for name, seen in {"empty_pieces": prefills, "empty_slots": decodes}.items():
-        empty = getattr(sampler.Sampler, name)
-        monkeypatch.setattr(sampler.Sampler, name, lambda s, n, e=empty, seen=seen: seen.add(n) or e(s, n))
-    stack = tiny.Stack.build(untrained | {"rollout.slots": 20})
-    programs = (sampler.prefill, sampler.decode, step.accumulate, step.apply)
+    for name, seen in {"prefill": prefills, "decode": decodes}.items():
+        jitted = getattr(sampler.Sampler, name).fget
+
+        def noting(self, *arguments, jitted=jitted, seen=seen):
+            seen.add(len(arguments[2][0]))
+            return jitted(self)(*arguments)
+
+        monkeypatch.setattr(sampler.Sampler, f"jitted_{name}", property(jitted), raising=False)
+        monkeypatch.setattr(sampler.Sampler, name, noting)
+    stack = on(platform, changes)
+    (own,), trainer = stack.rollouts.samplers, stack.learner.trainer
+    programs = (own.jitted_prefill, own.jitted_decode, trainer.accumulate, trainer.apply)
     for program in programs:
         program.clear_cache()
     shapes = set()
@@ -164,7 +228,8 @@ def test_shapes_come_from_a_short_list_and_each_compiles_once(untrained, monkeyp
         episodes = play(stack, QUESTIONS[at : at + count], at, temperature=1 - at / 10, top_p=1 - at / 20)
         batch = stack.learner.batch(episodes, np.ones(len(episodes)), 1 - at / 10)
         stack.learner.update([batch], 1e-4 * at)
-        shapes |= {rows.tokens.shape[1] for rows in batch.micro_batches}
+        shapes |= {rows.tokens.shape[1] for rows in batch.rows.micro_batches}
     assert shapes <= set(row_sizes(256, 256))
-    assert prefills <= {1, 4, 16} and decodes <= {1, 4, 8, 16, 20}
+    listed = {"cpu": ({1, 4, 16}, {1, 4, 8, 16, 20}), "gpu": ({8, 16, 32, 64}, {32, 40})}[platform]
+    assert prefills <= listed[0] and decodes <= listed[1]
     assert [program._cache_size() for program in programs] == [len(prefills), len(decodes), len(shapes), 1]

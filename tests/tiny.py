@@ -155,7 +155,7 @@ class Stack:
 
     def logprobs(self, episodes, temperature=1.0):
         batch = self.learner.batch(episodes, [0.0] * len(episodes), temperature)
-        return self.learner.logprobs(self.learner.trained, batch)
+        return self.learner.logprobs(self.learner.trained, batch.rows, batch.temperature)
 
 
 def edit_context(env):

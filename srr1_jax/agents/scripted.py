@@ -11,7 +11,7 @@ from srr1_jax.episode import Passage, Turn
 
 
 def recite(steps: Steps, turns: Iterable[Sequence[int]], search: Callable[[str], list[Passage]]) -> None:
-    """Take the ids of `turns` as sampled, with unknown log-probs, until they or the episode end."""
+    """Take the ids of `turns` as sampled, with no log-probs, until they or the episode end."""
     remaining = iter(turns)
     answer: Any = None
     with suppress(StopIteration):
@@ -21,4 +21,4 @@ def recite(steps: Steps, turns: Iterable[Sequence[int]], search: Callable[[str],
                 answer = search(request.query)
             else:
                 ids = np.array(next(remaining)[: request.max_tokens], np.int32)
-                answer = Turn(np.array(request.context, np.int32), ids, np.full(len(ids), np.nan, np.float32))
+                answer = Turn(np.array(request.context, np.int32), ids, np.zeros(0, np.float32))

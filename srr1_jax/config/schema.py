@@ -13,6 +13,7 @@ def bounded(default: Any, low: float, high: float = float("inf"), *, above: bool
 class ModelConfig:
     path: str = "Qwen/Qwen2.5-7B-Instruct"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    kernels: Literal["auto", "fused", "plain"] = "auto"
     lora_rank: int = bounded(0, 0)
     lora_alpha: float = bounded(32.0, 0, above=True)
 
@@ -90,18 +91,27 @@ class TrainConfig:
     patience: int = bounded(5, 1)
     max_minutes: float | None = bounded(None, 0, above=True)
 
+    def total_steps(self, questions: int) -> int:
+        return self.epochs * -(-questions // self.batch) if self.steps is None else self.steps
+
 
 @dataclass(frozen=True)
 class LossConfig:
     clip: float = bounded(0.2, 0, 1, above=True)
     clip_high: float | None = bounded(None, 0, above=True)
     beta: float = bounded(0.001, 0)
+    kl_share: float | None = bounded(None, 0, 1, above=True)
     ratio: Literal["token", "sequence"] = "token"
     average: Literal["episode", "token"] = "episode"
     scale_by_std: bool = True
     importance_cap: float | None = bounded(None, 1)
     skip_equal_groups: bool = False
     documents: Literal["masked", "blocked"] = "masked"
+
+    @property
+    def kl_sample(self) -> float:
+        """The share of the episodes on which the KL term is taken. A heavier term gets a larger one."""
+        return self.kl_share or min(1.0, 125 * self.beta) if self.beta else 1.0
 
 
 @dataclass(frozen=True)
@@ -134,6 +144,7 @@ class MeshConfig:
 @dataclass(frozen=True)
 class LogConfig:
     token_ids: bool = False
+    profile_step: int | None = bounded(None, 1)
     wandb_project: str = ""
 
 

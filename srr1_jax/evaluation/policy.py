@@ -23,6 +23,7 @@ from srr1_jax.storage import locate
 # A checkpoint's choices for the machine that trained it, and code that it names, are not carried over.
 NOT_INHERITED = (
     "mesh.",
+    "model.kernels",
     "rollout.slots",
     "rollout.cache_tokens",
     "rollout.tensor",

@@ -1,10 +1,12 @@
 """The shape of a Qwen2 or Llama decoder, and the table of its weights."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from srr1_jax.errors import UserError
+from srr1_jax.model.kernels import Heads
 
 # Weights are a flat dict under Hugging Face's names. Those under "layers." are stacked along a first axis.
 Weights = dict[str, Any]
@@ -94,12 +96,20 @@ class Architecture:
         }
         return {name: tuple(sizes[axis] for axis in axes) for name, axes in self.axes().items()}
 
-    def is_trained(self, name: str) -> bool:
-        return not self.lora_rank or is_adapter(name)
+    def parameters(self, names: Iterable[str]) -> int:
+        shapes = self.shapes()
+        return sum(math.prod(shapes[name]) for name in names)
 
-    def parameters(self, trained: bool) -> int:
-        shapes = self.shapes().items()
-        return sum(math.prod(shape) for name, shape in shapes if self.is_trained(name) == trained)
+    def flops(self, tokens: float, pairs: float, scored: float) -> float:
+        """Of a forward pass: over `tokens` whose queries meet `pairs` keys, with logits for `scored` of them."""
+        attention = self.embed * self.head_dim * (self.heads + 2 * self.kv_heads)
+        rest = self.embed * (self.heads * self.head_dim + 3 * self.mlp)  # which the last layer mostly skips
+        trunk = tokens * (self.layers * (attention + rest) - rest)
+        tail = scored * (rest + self.embed * self.vocabulary)
+        return 2 * (trunk + tail + 2 * pairs * self.layers * self.heads * self.head_dim)
+
+    def attention_heads(self, dtype: Any) -> Heads:
+        return Heads(self.heads // self.kv_heads, self.kv_heads, self.head_dim, dtype)
 
 
 def is_adapter(name: str) -> bool:

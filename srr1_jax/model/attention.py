@@ -1,59 +1,106 @@
-"""Attention for a block of queries over keys that arrive in chunks, with a running softmax.
-
-The number of chunks is a run-time value, so the work follows the live context and nothing recompiles.
-"""
+"""Attention on a mesh, over a tree or over a paged cache. Each device runs its platform's kernel on its own."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Bool, Float, Int
 
-HIDDEN = -1e30  # finite, so that a chunk with no visible key cannot make a NaN
-# For programs that attend over many queries: with AVX-512, `exp` takes half as long. Others ignore it.
-WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
+from srr1_jax.model.kernels import NOWHERE, PAGE, Heads, kernels_of
+from srr1_jax.model.sharding import ROW_AXES, sharding_on
+from srr1_jax.platform import Platform
 
-Queries = Float[Array, "*batch queries dim"]
-Chunk = tuple[
-    Float[Array, "*batch keys dim"], Float[Array, "*batch keys dim"], Bool[Array, "*batch queries keys"]
-]
-
-
-def matmul(equation: str, left: Array, right: Array) -> Array:
-    return jnp.einsum(equation, left.astype(right.dtype), right, preferred_element_type=jnp.float32)
+Cache = tuple[Any, ...]  # the arrays of a pool of pages, laid out as the platform's kernel wants them
+FlatQueries = Float[Array, "tokens heads dim"]
+FlatKeys = Float[Array, "tokens kv_heads dim"]
 
 
-def masked_scores(queries: Queries, keys: Array, visible: Array) -> Float[Array, "*batch queries keys"]:
-    return jnp.where(visible, matmul("...qd,...kd->...qk", queries, keys) * queries.shape[-1] ** -0.5, HIDDEN)
+class Sequences(NamedTuple):
+    """Rows of consecutive tokens, each row from one sequence. Only the `live` ones are written and attend."""
+
+    tables: Int[Array, "_ pages"]  # each row's pages in the cache
+    positions: Int[Array, "_ _"]
+    live: Bool[Array, "_ _"]
 
 
-def attend_chunks(queries: Queries, chunk: Callable[[Array], Chunk], count: Any) -> tuple[Queries, Array]:
-    """The attended values over chunks 0 to `count`, and the log of each query's softmax denominator."""
+@dataclass(frozen=True)
+class Attention:
+    platform: Platform
+    mesh: Any
+    heads: Heads
 
-    def add_chunk(index: Array, running: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        peak, mass, total = running
-        keys, values, visible = chunk(index)
-        scores = masked_scores(queries, keys, visible)
-        new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-        weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-        total = decay * total + matmul("...qk,...kd->...qd", weights, values)
-        return new_peak, decay * mass + weights.sum(-1, keepdims=True), total
+    def over_tree(
+        self,
+        asking: Int[Array, "rows queries"],
+        places: Int[Array, "rows tokens"],
+        ends: Int[Array, "rows tokens"],
+    ) -> Callable[[Array, Array, Array], Array]:
+        """A function of queries at the places `asking`, and of all tokens' keys and values."""
+        tree, _ = kernels_of(self.platform)
+        rows, heads = PartitionSpec(ROW_AXES), PartitionSpec(ROW_AXES, None, "tensor")
 
-    # The mass starts at 1 for a block that has no chunks; the first visible key decays that to nothing.
-    column = jnp.ones((*queries.shape[:-1], 1), jnp.float32)
-    start = HIDDEN * column, column, jnp.zeros(queries.shape, jnp.float32)
-    with jax.named_scope("attention"):
-        peak, mass, total = jax.lax.fori_loop(0, count, add_chunk, start)
-    return (total / mass).astype(queries.dtype), peak + jnp.log(mass)
+        def by_row(function: Callable, specs: Any, result: PartitionSpec) -> Callable:
+            def on_device(*arguments: Any) -> Any:
+                return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], arguments)))
+
+            return self._on_each_device(on_device, specs, result)
+
+        plan = by_row(partial(tree.plan, self.platform, self.heads), rows, rows)(asking, places, ends)
+        return partial(by_row(partial(tree.attend, self.platform), (rows, heads, heads, heads), heads), plan)
+
+    def abstract_cache(self, layers: int, pages: int) -> Cache:
+        _, paged = kernels_of(self.platform)
+        like = partial(
+            jax.ShapeDtypeStruct, dtype=self.heads.dtype, sharding=sharding_on(self.mesh, paged.spec)
+        )
+        return tuple(map(like, paged.shapes(layers, pages, self.heads)))
+
+    def over_cache(self, *views: Sequences) -> Callable[..., tuple[Array, Cache]]:
+        """A function of (cache, layer, queries, keys, values) that writes the live tokens, and then attends.
+
+        Tokens are flat. Each view cuts the first of them into rows, and no token is live in two views. So 40
+        slots can ride in a batch of eight 32-token pieces: as 40 rows of 1, while its first two rows are idle.
+        All tokens are written before any attends, so one call can hold consecutive pieces of one sequence.
+        """
+        _, paged = kernels_of(self.platform)
+        plans = [
+            paged.plan(self.platform, self.heads, view.tables, jnp.where(view.live, view.positions + 1, 0))
+            for view in views
+        ]
+        pages = [
+            jnp.where(view.live, jnp.take_along_axis(view.tables, view.positions // PAGE, 1), NOWHERE)
+            for view in views
+        ]
+        written = overlay(views, pages), overlay(views, [view.positions % PAGE for view in views])
+
+        def attend(
+            cache: Cache, layer: Array, queries: FlatQueries, keys: FlatKeys, values: FlatKeys
+        ) -> tuple[FlatQueries, Cache]:
+            cache, attended = paged.write(cache, layer, *written, keys, values), []
+            for view, plan in zip(views, plans, strict=True):
+                rows = queries[: view.live.size].reshape(*view.live.shape, *queries.shape[1:])
+                attended.append(paged.attend(self.platform, plan, cache, layer, rows))
+            return overlay(views, attended), cache
+
+        heads = PartitionSpec(None, "tensor")
+        return self._on_each_device(attend, (paged.spec, PartitionSpec(), *[heads] * 3), (heads, paged.spec))
+
+    def _on_each_device(self, function: Callable, specs: Any, results: Any) -> Callable:
+        scoped = jax.named_scope("attention")(function)
+        return jax.shard_map(scoped, mesh=self.mesh, in_specs=specs, out_specs=results, check_vma=False)
 
 
-def group_heads(x: Float[Array, "blocks tokens heads dim"], kv_heads: int) -> Array:
-    """To (blocks, kv_heads, tokens * heads per KV head, dim): heads that share keys share a matmul."""
-    blocks, tokens, _, dim = x.shape
-    return x.reshape(blocks, tokens, kv_heads, -1, dim).swapaxes(1, 2).reshape(blocks, kv_heads, -1, dim)
+def overlay(views: tuple[Sequences, ...], values: list[Array]) -> Array:
+    """Each view's values for its (rows, tokens) as one flat array: the first's, but where another is live."""
 
+    def cover(under: Array, pair: tuple[Sequences, Array]) -> Array:
+        live, over = pair[0].live.reshape(-1, *[1] * (under.ndim - 1)), pair[1]
+        padding = [(0, len(under) - len(over))] + [(0, 0)] * (under.ndim - 1)
+        return jnp.where(jnp.pad(live, padding), jnp.pad(over, padding), under)
 
-def ungroup_heads(x: Float[Array, "blocks kv_heads queries dim"], tokens: int) -> Array:
-    blocks, kv_heads, _, dim = x.shape
-    return x.reshape(blocks, kv_heads, tokens, -1, dim).swapaxes(1, 2).reshape(blocks, tokens, -1, dim)
+    flat = [x.reshape(-1, *x.shape[2:]) for x in values]
+    return reduce(cover, zip(views[1:], flat[1:], strict=True), flat[0])

@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from srr1_jax.config import MeshConfig
@@ -31,12 +34,18 @@ def sharding_on(mesh: Mesh, spec: PartitionSpec) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(*axes))
 
 
-def weight_shardings(architecture: Architecture, mesh: Mesh) -> dict[str, NamedSharding]:
-    return {name: sharding_on(mesh, weight_spec(axes)) for name, axes in architecture.axes().items()}
+def zeros_like(tree: Any) -> Any:
+    """Made where they lie. `jnp.zeros(device=...)` would fill them on the first device and then move them."""
+    return jax.tree.map(lambda like: _zeros(like.shape, like.dtype, like.sharding)(), tree)
 
 
-def constrain(array: jax.Array, mesh: Mesh | None, spec: PartitionSpec) -> jax.Array:
-    return array if mesh is None else jax.lax.with_sharding_constraint(array, NamedSharding(mesh, spec))
+@cache
+def _zeros(shape: tuple[int, ...], dtype: Any, sharding: NamedSharding) -> Any:
+    return jax.jit(lambda: jnp.zeros(shape, dtype), out_shardings=sharding)
+
+
+def constrain(array: jax.Array, mesh: Mesh, *axes: Any) -> jax.Array:
+    return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, PartitionSpec(*axes)))
 
 
 def mesh_rows(mesh: Mesh) -> int:
@@ -59,13 +68,21 @@ def mesh_shape(config: MeshConfig, architecture: Architecture, devices: int) -> 
     return data, fsdp, config.tensor
 
 
+def by_host(devices: Sequence[Any]) -> list[Any]:
+    return sorted(devices, key=lambda device: (device.process_index, device.id))
+
+
 def make_mesh(config: MeshConfig, architecture: Architecture, devices: Sequence[Any]) -> Mesh:
-    by_host = sorted(devices, key=lambda device: (device.process_index, device.id))
-    return Mesh(np.reshape(by_host, mesh_shape(config, architecture, len(devices))), MESH_AXES)
+    """On a TPU, neighbours along an axis are neighbours on its links. Other devices stay in order."""
+    shape = mesh_shape(config, architecture, len(devices))
+    return Mesh(
+        mesh_utils.create_device_mesh(shape, by_host(devices), allow_split_physical_axes=True), MESH_AXES
+    )
 
 
-def replica_meshes(tensor: int, architecture: Architecture, devices: Sequence[Any]) -> list[Mesh]:
+def replica_meshes(tensor: int, architecture: Architecture, mesh: Mesh, host: int) -> list[Mesh]:
     """One host's devices as independent samplers, each holding the model split `tensor` ways."""
+    devices = by_host([device for device in mesh.devices.flat if device.process_index == host])
     check_replicas(tensor, architecture, len(devices))
     return [Mesh(replica, MESH_AXES) for replica in np.reshape(devices, (-1, 1, 1, tensor))]
 

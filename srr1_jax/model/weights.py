@@ -12,22 +12,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
-from jax.sharding import Mesh
 
+from srr1_jax.config import MeshConfig, ModelConfig
 from srr1_jax.errors import UserError
 from srr1_jax.model.architecture import Architecture, Weights, is_adapter, is_stacked
+from srr1_jax.model.decoder import Decoder
 from srr1_jax.model.folder import ModelFiles, weight_files
-from srr1_jax.model.sharding import weight_shardings
+from srr1_jax.model.layout import abstract_weights
+from srr1_jax.model.sharding import make_mesh
+from srr1_jax.platform import platform_of
 
 
-def abstract_weights(architecture: Architecture, mesh: Mesh, dtype: Any, *, trained: bool) -> Weights:
-    """Shapes, types and shardings of the trained weights, or of the frozen ones."""
-    shardings = weight_shardings(architecture, mesh)
-    return {
-        name: jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), sharding=shardings[name])
-        for name, shape in architecture.shapes().items()
-        if architecture.is_trained(name) == trained
-    }
+def load_model(
+    path: str, *, dtype: Any = "float32", lora_rank: int = 0, lora_alpha: float = 32.0, seed: int = 0
+) -> Decoder:
+    """A hub model or a folder as a Flax NNX module on the first device. `seed` starts new adapters."""
+    architecture = ModelFiles.read(path).architecture(ModelConfig(lora_rank=lora_rank, lora_alpha=lora_alpha))
+    device = jax.local_devices()[0]
+    like = abstract_weights(architecture, make_mesh(MeshConfig(), architecture, [device]), dtype)
+    weights = jax.device_put(load_weights(path, like, seed), device)
+    return Decoder(architecture, platform_of(device), weights, jnp.dtype(dtype))
 
 
 def load_weights(path: str, wanted: Weights, seed: int = 0) -> Weights:
@@ -45,18 +49,28 @@ def load_weights(path: str, wanted: Weights, seed: int = 0) -> Weights:
             except safetensors.SafetensorError as error:
                 raise UserError(f"{file} is damaged ({error}); download it again") from None
             tensors |= {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
+        shapes = {
+            name: (len(like), *like[0].shape) if isinstance(like, tuple) else like.shape
+            for name, like in wanted.items()
+        }
         readers = {
-            name: partial(_new_adapter, name, like.shape, seed)
+            name: partial(_new_adapter, name, shape, seed)
             if is_adapter(name)
-            else _reader(path, tensors, name, like.shape)
-            for name, like in wanted.items()
+            else _reader(path, tensors, name, shape)
+            for name, shape in shapes.items()
         }
-        return {
-            name: jax.make_array_from_callback(like.shape, like.sharding, readers[name])
-            .astype(like.dtype)
-            .block_until_ready()
-            for name, like in wanted.items()
-        }
+        return {name: _load(readers[name], like) for name, like in wanted.items()}
+
+
+def _load(read: Callable[[Any], np.ndarray], like: Any) -> Any:
+    if isinstance(like, tuple):  # an array for each layer
+        return tuple(
+            _load(lambda index, n=n: read((slice(n, n + 1), *index))[0], each)  # type: ignore[misc]
+            for n, each in enumerate(like)
+        )
+    return (
+        jax.make_array_from_callback(like.shape, like.sharding, read).astype(like.dtype).block_until_ready()
+    )
 
 
 def export_weights(
@@ -104,7 +118,7 @@ def _reader(
         if (found := tuple(tensors[part].get_shape())) != expected:
             raise UserError(f"{path}: {part} has shape {found}, but config.json implies {expected}")
     if is_stacked(name):
-        return lambda index: np.stack([tensors[part][index[1:]] for part in parts])
+        return lambda index: np.stack([tensors[part][index[1:]] for part in parts[index[0]]])
     return lambda index: tensors[parts[0]][index]
 
 

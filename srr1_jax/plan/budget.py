@@ -1,52 +1,62 @@
 """The plan as plain data, which is also its JSON."""
 
-from collections import namedtuple
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import AbstractMesh
 
 from srr1_jax.config import Config
 from srr1_jax.devices import rates_of
-from srr1_jax.hosts import start_jax
+from srr1_jax.host_needs import checkpoint_bytes, disk, host_memory
+from srr1_jax.hosts import hide_accelerators, start_jax
 from srr1_jax.memory import GIB, Estimate, Hardware
 from srr1_jax.model.folder import ModelFiles
-from srr1_jax.model.sharding import MESH_AXES, mesh_shape
-from srr1_jax.plan.compiled import NotCompiled, compile_all, gpus, hide_accelerators
-from srr1_jax.plan.host import checkpoint_bytes, disk, host_memory
-from srr1_jax.plan.programs import programs
+from srr1_jax.model.sharding import MESH_AXES, make_mesh, mesh_shape, replica_meshes
+from srr1_jax.plan.compiled import NotCompiled, compile_all, gpus
+from srr1_jax.plan.programs import Programs
 from srr1_jax.plan.remedies import remedies
 from srr1_jax.plan.targets import Target
-from srr1_jax.plan.timing import step_seconds
-
-Usage = namedtuple("Usage", "name phase arguments activations")
+from srr1_jax.plan.timing import Timing
+from srr1_jax.platform import platform_of
 
 
 def make_plan(config: Config, target_name: str | None = None) -> dict[str, Any]:
     if target_name is None:
         start_jax(config.mesh)
-        target = Target("this machine", Hardware.of(jax.devices()), rates_of(jax.local_devices()[0]))
+        device = jax.local_devices()[0]
+        target = Target("this machine", Hardware.of(jax.devices(), platform_of(device)), rates_of(device))
     else:
         target = Target.named(target_name)
         hide_accelerators()
-    files, hardware = ModelFiles.read(config.model.path), target.hardware
+    files, platform = (
+        ModelFiles.read(config.model.path),
+        target.hardware.platform.with_kernels(config.model.kernels),
+    )
+    hardware = replace(target.hardware, platform=platform)
     model, stated = files.architecture(config.model), files.json("config.json")
     file_width = jnp.dtype(stated.get("dtype") or stated.get("torch_dtype") or "float32").itemsize
     estimate = Estimate(config, model, hardware)
-    sizes = estimate.fitting_sizes()
+    sizes, shape = estimate.fitting_sizes(), mesh_shape(config.mesh, model, hardware.devices)
+
+    meshes = (AbstractMesh(each, MESH_AXES) for each in (shape, (1, 1, config.rollout.tensor)))
+    programs = Programs(config, model, platform, sizes, *meshes)
+    timing = Timing(programs, target.rates)
+    try:
+        mesh = make_mesh(config.mesh, model, gpus(target))
+        replica = replica_meshes(config.rollout.tensor, model, mesh, mesh.devices.flat[0].process_index)[0]
+        placed = Programs(config, model, platform, sizes, mesh, replica)
+        compiled = compile_all({key: placed[key] for key in [*placed.largest(), *timing.programs()]})
+        usages, why_estimated = [(placed[key], compiled[key]) for key in placed.largest()], None
+    except NotCompiled as reason:
+        compiled, usages, why_estimated = {}, [], str(reason)
 
     phases = {"rollout": estimate.rollout(sizes), "update": estimate.update(sizes)}
-    try:
-        listed = {(p.name,): p for p in programs(config, model, sizes, gpus(target))}
-        compiled, why_estimated = compile_all(listed), None
-        usages = [Usage(*listed[key][:2], *each[:2]) for key, each in compiled.items()]
-        seconds = step_seconds(config, sizes, target, listed, compiled)
-    except NotCompiled as reason:
-        usages, why_estimated, seconds = [], str(reason), {}
     # XLA sees only a program's arguments; the phase's other arrays stay on the device beside them.
     held = {phase: sum(parts.values()) - parts["activations"] for phase, parts in phases.items()}
-    for phase in {usage.phase for usage in usages}:
-        phases[phase]["activations"] = max(usage.activations for usage in usages if usage.phase == phase)
+    for phase in {program.phase for program, _ in usages}:
+        phases[phase]["activations"] = max(usage.activations for each, usage in usages if each.phase == phase)
     peak, estimated = max(sum(parts.values()) for parts in phases.values()), estimate.peak(sizes)
     fits = max(peak, estimated) <= hardware.usable_bytes  # `train` goes by the estimate
 
@@ -55,27 +65,28 @@ def make_plan(config: Config, target_name: str | None = None) -> dict[str, Any]:
         "source": "xla" if usages else "estimate",
         "why_estimated": why_estimated,
         "fits": fits,
-        **seconds,
+        **timing.estimate(compiled),
         "peak_gib": _gib(peak),
         "estimate_gib": _gib(estimated),
         "usable_gib": _gib(hardware.usable_bytes),
         "device_gib": _gib(hardware.device_bytes),
-        "platform": hardware.platform,
+        "platform": platform.name,
+        "kernels": "plain" if platform.kernels == "plain" else "fused",
         "devices": hardware.devices,
         "hosts": hardware.hosts,
-        "mesh": dict(zip(MESH_AXES, mesh_shape(config.mesh, model, hardware.devices), strict=True)),
+        "mesh": dict(zip(MESH_AXES, shape, strict=True)),
         "samplers": hardware.devices // config.rollout.tensor,
         "sizes": vars(sizes) | {"dtype": str(sizes.dtype), "max_tokens": config.agent.max_tokens},
         "rollout_gib": _with_total(phases["rollout"]),
         "update_gib": _with_total(phases["update"]),
         "programs_gib": {
-            usage.name: {
+            program.name: {
                 "arguments": _gib(usage.arguments),
                 "activations": _gib(usage.activations),
-                "beside it": _gib(max(0, held[usage.phase] - usage.arguments)),
-                "total": _gib(held[usage.phase] + usage.activations),
+                "beside it": _gib(max(0, held[program.phase] - usage.arguments)),
+                "total": _gib(held[program.phase] + usage.activations),
             }
-            for usage in usages
+            for program, usage in usages
         },
         "host_gib": _with_total(host_memory(config, model, hardware.hosts, file_width)),
         "disk_gib": _with_total(disk(config, model, file_width)),

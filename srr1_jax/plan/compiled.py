@@ -28,17 +28,11 @@ class Compiled(NamedTuple):
     operations: list[Operation]
 
 
-def hide_accelerators() -> None:
-    """Before a back end starts: a TPU's would ask the cloud about its slice, and a GPU's take the card."""
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    jax.config.update("jax_platforms", "cpu")
-
-
 def gpus(target: Target) -> Sequence[Any]:
     """Devices to compile for. Those of a named card are descriptions, on which nothing can run."""
     hardware = target.hardware
-    if hardware.platform != "gpu":
-        raise NotCompiled(f"plan compiles for GPUs, and this is a {hardware.platform.upper()}")
+    if hardware.platform.name != "gpu":
+        raise NotCompiled(f"plan compiles for GPUs, and this is a {hardware.platform.name.upper()}")
     if not target.card:
         return jax.devices()
     layout = f"1x{hardware.hosts}x{hardware.devices // hardware.hosts}"

@@ -1,24 +1,22 @@
-"""A run's jitted programs at their largest shapes, traced with no weights."""
+"""A run's jitted programs, each with arguments that have shapes but no values."""
 
-from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from srr1_jax.config import Config
 from srr1_jax.memory import Sizes, round_row
-from srr1_jax.model.architecture import Architecture
-from srr1_jax.model.sharding import ROW_AXES, make_mesh, mesh_rows, replica_meshes
-from srr1_jax.model.weights import abstract_weights
-from srr1_jax.rollout.kv_cache import abstract_cache
-from srr1_jax.rollout.layout import sampler_weights
-from srr1_jax.rollout.sampler import Sampler, decode, prefill
+from srr1_jax.model.architecture import Architecture, Weights
+from srr1_jax.model.layout import abstract_weights, only, sampler_weights, working_weights
+from srr1_jax.model.sharding import ROW_AXES, mesh_rows
+from srr1_jax.platform import Platform
+from srr1_jax.rollout.sampler import PIECE, Sampler, Sampling
 from srr1_jax.rollout.stops import STATES
 from srr1_jax.training.learner import abstract_optimiser
 from srr1_jax.training.loss import Signals
-from srr1_jax.training.step import Trainer, accumulate, apply, score
+from srr1_jax.training.step import Trainer
 from srr1_jax.training.tree import Rows
 
 SCALAR = jax.ShapeDtypeStruct((), np.float32)
@@ -31,56 +29,88 @@ class Program(NamedTuple):
     arguments: tuple
 
 
-def programs(config: Config, model: Architecture, sizes: Sizes, devices: Sequence[Any]) -> list[Program]:
-    mesh = make_mesh(config.mesh, model, devices)
-    local = [device for device in mesh.devices.flat if device.process_index == devices[0].process_index]
-    replica = replica_meshes(config.rollout.tensor, model, local)[0]
-    # With no tokenizer to ask, take the costlier case, in which some logits are masked.
-    tokenizer_size = model.vocabulary - 1
-    return [
-        *_rollout(Sampler.sized(model, replica, sizes, tokenizer_size, config.agent.max_tokens)),
-        *_update(Trainer.sized(model, mesh, sizes, tokenizer_size, config.loss), config, sizes),
-    ]
+class Programs:
+    """A program is named by a tuple of a method's name and its arguments, such as `("decode", 256)`."""
 
+    def __init__(
+        self, config: Config, model: Architecture, platform: Platform, sizes: Sizes, mesh: Any, replica: Any
+    ) -> None:
+        # With no tokenizer to ask, take the costlier case, in which some logits are masked.
+        tokenizer_size = model.vocabulary - 1
+        self.config, self.model, self.sizes = config, model, sizes
+        self.sampler = Sampler(model, platform, replica, sizes, tokenizer_size, config.agent.max_tokens)
+        self.trainer = Trainer(model, platform, mesh, sizes, tokenizer_size, config.loss)
 
-def _rollout(sampler: Sampler) -> Iterator[Program]:
-    model, mesh, dtype = sampler.architecture, sampler.mesh, sampler.dtype
-    held = sampler, sampler_weights(model, mesh, dtype), abstract_cache(model, sampler.pages, dtype, mesh)
-    for pieces in map(sampler.empty_pieces, sampler.prefill_sizes):
-        yield Program(f"prefill, {pieces.tokens.size} tokens", "rollout", prefill, (*held, pieces))
-    stops = _placed((STATES, sampler.tokenizer_size), np.uint8, mesh, PartitionSpec())
-    for size in sampler.decode_sizes:
-        inputs = sampler.empty_slots(size), stops, SCALAR, SCALAR, np.int32(1)
-        yield Program(f"decode, {size} slots", "rollout", decode, (*held, *inputs))
+    def __getitem__(self, key: tuple) -> Program:
+        return getattr(self, f"_{key[0]}")(*key[1:])
 
+    def largest(self) -> list[tuple]:
+        """Those that set the peak of memory."""
+        usual, config = self.sizes.row_tokens, self.config
+        longest = max(usual, round_row(config.agent.max_tokens, usual))
+        return [
+            ("prefill", max(self.sampler.platform.prefill_sizes)),
+            ("decode", self.sizes.slots),
+            *([("score", longest)] if config.loss.beta or config.train.updates > 1 else []),
+            *(("accumulate", tokens, tokens) for tokens in sorted({usual, longest})),
+            ("apply",),
+        ]
 
-def _update(trainer: Trainer, config: Config, sizes: Sizes) -> Iterator[Program]:
-    model, mesh = trainer.architecture, trainer.mesh
-    trained = abstract_weights(model, mesh, np.float32, trained=True)
-    frozen = abstract_weights(model, mesh, sizes.dtype, trained=False)
+    def _prefill(self, rows: int) -> Program:
+        sampler, (*held, sampling) = self.sampler, self._sampler_arguments()
+        riders = sampler.empty_slots(sampler.riders(rows)) if sampler.platform.mixes else None
+        arguments = *held, sampler.empty_pieces(rows), riders, sampling
+        return Program(f"prefill, {rows * PIECE} tokens", "rollout", sampler.prefill, arguments)
 
-    def micro_batch(kind: Any, dtype: Any, tokens: int) -> Any:
-        field = _placed((mesh_rows(mesh), tokens), dtype, mesh, PartitionSpec(ROW_AXES))
-        return kind(*[field] * len(kind._fields))
+    def _decode(self, slots: int) -> Program:
+        *held, sampling = self._sampler_arguments()
+        arguments = *held, self.sampler.empty_slots(slots), sampling, np.int32(1), np.int32(1)
+        return Program(f"decode, {slots} slots", "rollout", self.sampler.decode, arguments)
 
-    longest = max(sizes.row_tokens, round_row(config.agent.max_tokens, sizes.row_tokens))
-    if config.loss.beta or config.train.updates > 1:
+    def _score(self, tokens: int) -> Program:
         # The float32 policy is scored only for a batch's later updates; otherwise just the reference is.
-        scored = abstract_weights(
-            model, mesh, np.float32 if config.train.updates > 1 else sizes.dtype, trained=True
+        weights = self._weights(np.float32 if self.config.train.updates > 1 else self.sizes.dtype)
+        arguments = weights, self._micro_batch(Rows, np.int32, tokens), SCALAR
+        return Program(f"score, {tokens} tokens", "update", self.trainer.score, arguments)
+
+    def _accumulate(self, tokens: int, live: int) -> Program:
+        batch = self._micro_batch(Rows, np.int32, tokens), self._micro_batch(Signals, np.float32, tokens)
+        arguments = self._weights(np.float32), self._trained(np.float32), *batch, SCALAR, live
+        return Program(f"accumulate, {tokens} tokens", "update", self.trainer.accumulate, arguments)
+
+    def _apply(self) -> Program:
+        trained = self._trained(np.float32)
+        arguments = (
+            trained,
+            abstract_optimiser(trained, self.trainer.mesh),
+            trained,
+            SCALAR,
+            self.config.train,
         )
-        for tokens in sorted({sizes.row_tokens, longest}):
-            rows = micro_batch(Rows, np.int32, tokens)
-            yield Program(
-                f"score, {tokens} tokens", "update", score, (trainer, frozen | scored, rows, SCALAR)
-            )
-    for tokens in sorted({sizes.row_tokens, longest}):
-        batch = micro_batch(Rows, np.int32, tokens), micro_batch(Signals, np.float32, tokens)
-        arguments = trainer, tokens, trained, frozen, trained, *batch, SCALAR
-        yield Program(f"accumulate, {tokens} tokens", "update", accumulate, arguments)
-    optimiser = abstract_optimiser(trained, mesh)
-    yield Program("apply", "update", apply, (trainer, config.train, trained, optimiser, trained, SCALAR))
+        return Program("apply", "update", self.trainer.apply, arguments)
+
+    def _sampler_arguments(self) -> tuple[Weights, tuple, Sampling]:
+        sampler = self.sampler
+        stops = _placed((STATES, sampler.tokenizer_size), np.uint8, sampler.mesh, PartitionSpec())
+        return (
+            sampler_weights(self.model, sampler.platform, sampler.mesh, self.sizes.dtype),
+            sampler.attention.abstract_cache(self.model.layers, sampler.pages),
+            Sampling(stops, SCALAR, SCALAR),
+        )
+
+    def _trained(self, dtype: Any) -> Weights:
+        return only(abstract_weights(self.model, self.trainer.mesh, dtype), self.model, trained=True)
+
+    def _weights(self, stored_as: Any) -> Weights:
+        working = working_weights(self.model, self.trainer.mesh, self.sizes.dtype, whole=self.sizes.whole)
+        return working if self.sizes.whole else working | self._trained(stored_as)
+
+    def _micro_batch(self, kind: Any, dtype: Any, tokens: int) -> Any:
+        mesh = self.trainer.mesh
+        return kind(
+            *[_placed((mesh_rows(mesh), tokens), dtype, mesh, PartitionSpec(ROW_AXES))] * len(kind._fields)
+        )
 
 
-def _placed(shape: tuple[int, ...], dtype: Any, mesh: Mesh, spec: PartitionSpec) -> jax.ShapeDtypeStruct:
+def _placed(shape: tuple[int, ...], dtype: Any, mesh: Any, spec: PartitionSpec) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec))

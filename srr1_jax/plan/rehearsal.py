@@ -1,81 +1,103 @@
 """A step played through the real engine and packer, with stand-ins that note each call of a program."""
 
-import math
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
-from srr1_jax.config import Config
 from srr1_jax.episode import Episode
-from srr1_jax.memory import Sizes, logit_chunk
+from srr1_jax.plan import work
 from srr1_jax.plan.episodes import replay
-from srr1_jax.plan.roofline import WAIT, Event, Work
-from srr1_jax.rollout import engine
+from srr1_jax.plan.programs import Programs
+from srr1_jax.plan.roofline import WAIT, Event
 from srr1_jax.rollout.driver import Driver
-from srr1_jax.rollout.sampler import STEPS, Drawn, Sampler
-from srr1_jax.training.tree import pack
+from srr1_jax.rollout.engine import Engine
+from srr1_jax.rollout.sampler import Drawn, Pieces, Sampler, Slots
+from srr1_jax.model.sharding import mesh_rows
+from srr1_jax.training.batch import Packed, make_batch
+from srr1_jax.training.loss import kl_weights
 
 # The host's seconds: for an agent's turn with its tokenising, for a slot in a call, and for packing a token.
 TURN, SLOT, PACKED = 9e-4, 1e-5, 7e-7
 
 
-def _union(tables: np.ndarray, lengths: np.ndarray, band: int) -> int:
-    used = 16 * np.arange(tables.shape[1])[None] < lengths[:, None]
-    pages = np.where(used, tables, -1)[:, : max(1, used.sum(1).max())].reshape(len(tables) // band, -1)
-    return -(-max(len(set(row.tolist()) - {-1}) for row in pages) // 64)
+class StandIn:
+    """Takes the place of a sampler, whose slots follow their scripts, and of a stop table with no stops."""
+
+    table = None
+
+    def __init__(self, sampler: Sampler) -> None:
+        self.events: list[Event] = []
+        self._sampler = sampler
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._sampler, name)
+
+    def start(self, _: Any) -> int:
+        return 1
+
+    def empty_cache(self) -> None:
+        return None
+
+    def prefill(self, _: Any, cache: None, pieces: Pieces, riders: Slots | None, __: Any) -> tuple[None, Any]:
+        self.events.append(work.prefill(self._sampler, pieces, riders))
+        return cache, riders and self._drawn(riders, 1)
+
+    def decode(
+        self, _: Any, cache: None, slots: Slots, __: Any, steps: int, pauses: int
+    ) -> tuple[None, Drawn]:
+        steps = int(min(steps, np.sort(slots.budget[slots.running()])[pauses - 1]))
+        self.events.append(work.decode(self._sampler, slots, steps))
+        return cache, self._drawn(slots, steps)
+
+    def _drawn(self, slots: Slots, steps: int) -> Drawn:
+        self.events.insert(-1, SLOT * slots.running().sum())
+        tokens: Any = Awaited(slots.script, self.events)
+        return Drawn(
+            tokens, np.zeros(slots.script.shape), slots.stop_state, np.maximum(slots.budget - steps, 0)
+        )
 
 
-def rollout(sampler: Sampler, groups: Sequence[Sequence[Episode]]) -> list[Event]:
+class Awaited:
+    """A result for which the host waits when it reads it, and not before."""
+
+    def __init__(self, value: np.ndarray, events: list[Event]) -> None:
+        self._value, self._events = value, events
+
+    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+        self._events.append(WAIT)
+        return self._value
+
+
+def rollout(programs: Programs, groups: Sequence[Sequence[Episode]]) -> list[Event]:
+    """One replica's share of the groups. Searches take no time."""
+    stand_in: Any = StandIn(programs.sampler)
+    events, engine = stand_in.events, Engine(stand_in, {}, stand_in, 1.0, 1.0)
+    driver = Driver(engine, lambda _: [], lambda *_: events.append(TURN), lambda: None)
+    share = groups[:: programs.trainer.mesh.size // programs.sampler.mesh.size]
+    driver.run(deque([replay(episode, 0) for episode in group] for group in share), programs.sampler.slots)
+    return [work.gather(programs.trainer), WAIT, *events]
+
+
+def update(programs: Programs, groups: Sequence[Sequence[Episode]]) -> list[Event]:
+    """As `Learner.update` goes, with an advantage for every episode, so that none is left out."""
+    config, trainer = programs.config, programs.trainer
     events: list[Event] = []
 
-    def prefill(_: Any, __: Any, ___: Any, pieces: Any) -> None:
-        ends = pieces.start + pieces.length
-        events.append(Work(("prefill", len(ends)), {"attention": _union(pieces.tables, ends, 4)}))
+    def run(call: Any, packed: Packed) -> None:
+        gather = [work.gather(trainer), WAIT] if trainer.sizes.whole and packed.micro_batches else []
+        events.extend([*gather, *(call(trainer, rows) for rows in packed.micro_batches), WAIT])
 
-    def decode(_: Any, __: Any, ___: Any, slots: Any, *rest: Any) -> Any:
-        budget = np.where(slots.stop_state != 0, slots.budget, 0)
-        steps = min(STEPS, np.sort(budget[budget > 0])[rest[-1] - 1])
-        chunks = sum(
-            _union(slots.tables, np.where(budget > n, slots.position + n + 1, 0), 8) for n in range(steps)
-        )
-        loops = {"tokens": steps, "draw": steps, "attention": chunks}
-        events.extend([SLOT * (budget > 0).sum(), Work(("decode", len(budget)), loops), WAIT])
-        after = slots._replace(budget=slots.budget - np.minimum(budget, steps))
-        return None, after, Drawn(slots.script, np.zeros(slots.script.shape))
-
-    class Stops:
-        table = None
-
-        def start(self, _: Any) -> int:
-            return 1
-
-    with mock.patch.multiple(engine, prefill=prefill, decode=decode, abstract_cache=lambda *_: ()):
-        playing = engine.Engine(sampler, {}, Stops(), 1.0, 1.0)
-        driver = Driver(playing, lambda _: [], lambda *_: events.append(TURN), lambda: None)
-        driver.run(deque([replay(episode, 0) for episode in group] for group in groups), sampler.slots)
+    for number, part in enumerate(np.array_split(np.arange(len(groups)), config.train.updates)):
+        episodes = [episode for index in part for episode in groups[index]]
+        weights = kl_weights(len(episodes), config.loss, config.seed, 1)
+        sizes = trainer.sizes.row_tokens, mesh_rows(trainer.mesh)
+        batch = make_batch(config, *sizes, episodes, [1.0] * len(episodes), 1.0, weights)
+        packed = [batch.rows] if batch.kl_rows is batch.rows else [batch.rows, batch.kl_rows]
+        events.append(PACKED * sum(rows.tokens.size for each in packed for rows in each.micro_batches))
+        for each in [batch.kl_rows] + [batch.rows] * (number > 0) * (1 + (config.loss.ratio == "sequence")):
+            run(work.score, each)
+        run(work.accumulate, batch.rows)
+        events += [work.apply(trainer), WAIT]
     return events
-
-
-def update(config: Config, sizes: Sizes, rows: int, episodes: Sequence[Episode]) -> list[Event]:
-    turns = [turn for episode in episodes for turn in episode.turns]
-    batches = pack(turns, sizes.row_tokens, config.agent.max_tokens, rows)
-    events: list[Event] = [PACKED * sum(batch.tokens.size for batch in batches)]
-    for batch in batches:
-        size = batch.tokens.shape[1]
-        block, chunk = math.gcd(size, 512), math.gcd(size, 1024)
-        visits = max(
-            np.mean(
-                [
-                    -(-((places <= b.max()) & (ends > b.min())).sum() // chunk)
-                    for b in places.reshape(-1, block)
-                ]
-            )
-            for places, ends in zip(batch.places, batch.ends, strict=True)
-        )
-        logits = -(-(batch.entries >= 0).sum(1).max() // math.gcd(size, logit_chunk("gpu")))
-        for name in ("score", "accumulate"):
-            events += [Work((name, size), {"attention": visits, "logits": logits}), WAIT]
-    return [*events, Work(("apply",)), WAIT]

@@ -11,6 +11,7 @@ from string import Template
 from srr1_jax.devices import CARDS, CHIPS, Card, Rates
 from srr1_jax.errors import UserError, expecting
 from srr1_jax.memory import GIB, Hardware
+from srr1_jax.platform import GPU, TPU
 
 MULTIPROCESSORS = {  # compute capability: float32 cores, threads, KiB of shared memory
     (8, 0): (64, 2048, 164),
@@ -40,7 +41,7 @@ class Target:
         if (chip := CHIPS.get(kind)) and size in [str(chips * chip.counted_as) for chips in SLICES]:
             chips = int(size) // chip.counted_as
             hosts = 1 if int(size) <= 8 else chips // 4  # larger slices come as VMs of four chips
-            return cls(f"{kind}-{size}", Hardware("tpu", chips, hosts, int(chip.gib * GIB)), chip.rates)
+            return cls(f"{kind}-{size}", Hardware(TPU, chips, hosts, int(chip.gib * GIB)), chip.rates)
         match = re.fullmatch(r"(.+?)(?::(?:([1-9][0-9]{0,2})x)?([1-9][0-9]?))?", name, re.IGNORECASE)
         if not match or not (match[1].lower() in CARDS or match[1].endswith(".json")):
             raise UserError(
@@ -50,7 +51,7 @@ class Target:
         card = CARDS.get(match[1].lower()) or read_card(match[1])
         hosts, cards = int(match[2] or 1), int(match[3] or 1)
         rates = card.rates._replace(links=min(card.rates.links, NETWORK)) if hosts > 1 else card.rates
-        return cls(name, Hardware("gpu", hosts * cards, hosts, int(card.gib * GIB)), rates, card)
+        return cls(name, Hardware(GPU, hosts * cards, hosts, int(card.gib * GIB)), rates, card)
 
 
 def read_card(path: str) -> Card:

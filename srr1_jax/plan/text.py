@@ -6,12 +6,14 @@ from typing import Any
 def format_plan(plan: dict[str, Any]) -> str:
     sizes, mesh = plan["sizes"], " x ".join(f"{axis} {size}" for axis, size in plan["mesh"].items())
     remat = "remat" if sizes["remat"] else "remat only in longer ones"
+    gathered = "once a pass" if sizes["whole"] else "for each micro-batch"
     layout = [
         f"Target    {plan['target']}: {plan['devices']} {plan['platform'].upper()} device(s) of "
         f"{plan['device_gib']:.1f} GiB on {plan['hosts']} host(s), computing in {sizes['dtype']}",
         f"Rollouts  {plan['samplers']} sampler(s), each with {sizes['slots']} slots and a cache of "
         f"{sizes['cache_tokens']:,} tokens; episodes of up to {sizes['max_tokens']:,} tokens",
-        f"Update    {mesh}; rows of {sizes['row_tokens']:,} tokens, {remat}",
+        f"Update    {mesh}; rows of {sizes['row_tokens']:,} tokens, {remat}; weights gathered {gathered}",
+        f"Attention {plan['kernels']}",
     ]
     if plan["hosts"] > 1:
         layout.append("Hosts     start every one with --config.mesh.distributed=true")
@@ -25,6 +27,7 @@ def format_plan(plan: dict[str, Any]) -> str:
         _table("GiB by program", plan["programs_gib"]),
         _table("Memory on each host", _column(plan["host_gib"])),
         _table("Disk, without data or index", _column(plan["disk_gib"])),
+        _times(plan),
         _verdict(plan),
     ]
     return "\n\n".join("\n".join(block) for block in blocks if block)
@@ -43,11 +46,24 @@ def _table(title: str, rows: dict[str, dict[str, float]]) -> list[str]:
     return [(f"{line[0]:28}" + "".join(f"{cell:>13}" for cell in line[1:])).rstrip() for line in lines]
 
 
+def _times(plan: dict[str, Any]) -> list[str]:
+    source = "XLA's compiled programs" if plan["source"] == "xla" else "FLOPs and bytes alone"
+    assumed = ", if data.train has as many questions as MuSiQue" * plan["steps_assumed"]
+    return [
+        f"Estimated time, from {source}, for episodes of the paper's shape",
+        f"  A step    {plan['step_seconds']:,.0f} s: rollouts {plan['rollout_seconds']:,.0f} and the update "
+        f"{plan['update_seconds']:,.0f}",
+        f"  The run   {plan['hours']:,.2f} hours for {plan['steps']:,} steps{assumed}",
+        f"  The tail  up to {plan['tail_seconds']:,.0f} s more in a step, if one turn runs to agent.turn_tokens",
+        "  Searches, compiling, saving, the warm start and evaluation come on top.",
+    ]
+
+
 def _verdict(plan: dict[str, Any]) -> list[str]:
     lines = [
         f"{'Fits' if plan['fits'] else 'Does not fit'}: the peak is {plan['peak_gib']:.1f} GiB on each "
         f"device, which has {plan['usable_gib']:.1f} GiB to use.",
-        f"These are XLA's figures. The estimate, which `train` goes by, is {plan['estimate_gib']:.1f} GiB."
+        f"These sizes are XLA's. The estimate, which `train` goes by, is {plan['estimate_gib']:.1f} GiB."
         if plan["source"] == "xla"
         else f"This is an estimate: {plan['why_estimated']}.",
     ]

@@ -43,16 +43,21 @@ class Driver:
     def run(self, queue: deque[list[Job]], slots: int) -> None:
         """Take groups from `queue`, which other replicas share, to keep `slots` busy until all are done."""
         threads = ThreadPoolExecutor(SEARCH_THREADS)
+        finished: list[Call] = []
         try:
-            while self._refill(queue, slots):
+            while self._started or queue:
                 self._check()
-                self._exchange_searches(threads)
-                for call in self._engine.step() if self._engine else ():
+                # Agents take their turns while the device works. That round is brief, so they soon rejoin.
+                busy = self._engine.launch(brief=bool(finished))
+                for call in finished:
                     self._advance(call.owner, call.turn())
+                self._refill(queue, slots)
+                self._exchange_searches(threads, busy)
+                finished = self._engine.collect()
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
 
-    def _refill(self, queue: deque[list[Job]], slots: int) -> bool:
+    def _refill(self, queue: deque[list[Job]], slots: int) -> None:
         while len(self._engine) < slots and self._started < 2 * slots:
             try:
                 group = queue.popleft()
@@ -61,7 +66,6 @@ class Driver:
             self._started += len(group)
             for job in group:
                 self._advance(job, None)
-        return self._started > 0
 
     def _advance(self, job: Job, answer: Any) -> None:
         request = None
@@ -76,7 +80,7 @@ class Driver:
             self._engine.submit(Call(request, job.identity, drawn, job, job.script[drawn:]))
         self._watch(job, request is None)
 
-    def _exchange_searches(self, threads: ThreadPoolExecutor) -> None:
+    def _exchange_searches(self, threads: ThreadPoolExecutor, busy: bool) -> None:
         sent, self._queries = self._queries, []
         if sent:
             self._searching[threads.submit(self._search, [query for _, query in sent])] = [
@@ -87,7 +91,7 @@ class Driver:
         start = time.perf_counter()
         patience = 0.1 if not self._engine else GRACE_SECONDS if sent else 0
         done, _ = wait(self._searching, patience, FIRST_COMPLETED)
-        self.search_wait += time.perf_counter() - start
+        self.search_wait += 0 if busy else time.perf_counter() - start
         for future in done:
             for job, passages in zip(self._searching.pop(future), future.result(), strict=True):
                 self._advance(job, passages)

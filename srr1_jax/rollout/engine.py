@@ -3,19 +3,17 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 
 from srr1_jax.agents import Generate
 from srr1_jax.episode import Turn
+from srr1_jax.errors import check_finite
 from srr1_jax.model.architecture import Weights
-from srr1_jax.rollout.kv_cache import abstract_cache
 from srr1_jax.rollout.pages import Lease, PagePool
-from srr1_jax.rollout.sampler import PIECE, STEPS, Sampler, decode, prefill
+from srr1_jax.rollout.sampler import PIECE, STEPS, Sampler, Sampling, Slots
 from srr1_jax.rollout.stops import STOPPED, StopTable
 
 
@@ -32,6 +30,7 @@ class Call:
     logprobs: list[float] = field(default_factory=list)
     stop_state: int = STOPPED
     lease: Lease = field(default_factory=Lease)
+    ready_at: int = 0  # it can decode once the engine has read this many pieces
 
     @property
     def length(self) -> int:
@@ -55,24 +54,32 @@ class Call:
         return Turn(context, sampled, np.array(self.logprobs, np.float32))
 
 
+class Piece(NamedTuple):
+    tokens: list[int]
+    start: int
+    pages: list[int]
+
+
 class Engine:
-    """Lives for one set of weights, so no cached prefix can outlast an update."""
+    """Lives for one set of weights, so no cached prefix can outlast an update.
+
+    A round is one program: `launch` starts it, and `collect` waits for it. Between them the host is free.
+    """
 
     def __init__(
         self, sampler: Sampler, weights: Weights, stops: StopTable, temperature: float, top_p: float
     ) -> None:
         self.sampler = sampler
-        self.prefilled = 0
+        self.prefilled, self.flops = 0, 0.0
         self._weights, self._stops = weights, stops
-        self._sampling = np.float32(temperature), np.float32(top_p)
-        self._pool = PagePool(sampler.pages)
-        self._cache = jax.tree.map(
-            lambda like: jnp.zeros(like.shape, like.dtype, device=like.sharding),
-            abstract_cache(sampler.architecture, sampler.pages, sampler.dtype, sampler.mesh),
-        )
-        self._table: tuple[Any, Any] = None, None  # the stop table on the host, and its copy on the device
+        self._sampling = Sampling(None, np.float32(temperature), np.float32(top_p))
+        self._table: Any = None  # the stop table of which `_sampling` has a copy on the device
+        self._pool, self._cache = PagePool(sampler.pages), sampler.empty_cache()
         self._waiting: deque[Call] = deque()
         self._running: list[Call] = []
+        self._pieces: deque[Piece] = deque()  # in order, since a call may share pages with an earlier one
+        self._pieces_read = 0
+        self._launched: tuple[list[Call], Any] = [], None
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self._running)
@@ -83,12 +90,39 @@ class Engine:
         call.stop_state = self._stops.start(call.request.stops)
         self._waiting.append(call)
 
-    def step(self) -> list[Call]:
-        """Fill free slots and decode a little. Returns the calls that finished."""
-        self._make_room()
-        self._prefill(self._admit())
-        self._decode()
-        finished = [call for call in self._running if call.stop_state == STOPPED or not call.budget]
+    def launch(self, *, brief: bool) -> bool:
+        """Fill free slots, and start to read contexts or to decode: one token if `brief`. False if idle."""
+        if not self._pieces:
+            self._make_room()
+        self._admit()
+        ready = [call for call in self._running if call.ready_at <= self._pieces_read]
+        ready = [call for call in ready if self._pool.grow(call.lease, call.reach)]
+        ready.sort(key=lambda call: call.lease.pages)  # neighbours share their prefixes
+        if self._table is not (table := self._stops.table):
+            self._table, self._sampling = (
+                table,
+                self._sampling._replace(stop_table=self.sampler.on_devices(table)),
+            )
+        if self._pieces:
+            self._prefill(ready if self.sampler.platform.mixes else [])
+        elif ready:
+            self._decode(ready, 1 if brief else STEPS)
+        return bool(self._running)
+
+    def collect(self) -> list[Call]:
+        """The calls that finished in the round."""
+        (calls, drawn), self._launched = self._launched, ([], None)
+        if not calls:
+            return []
+        tokens, logprobs, states, budgets = jax.device_get(drawn)
+        for slot, call in enumerate(calls):
+            count = int(call.budget - budgets[slot])
+            self._count(call.length - 1, count, scored=count)
+            call.sampled += tokens[slot, :count].tolist()
+            call.logprobs += logprobs[slot, :count].tolist()
+            call.stop_state = states[slot]
+            check_finite(logprobs[slot, :count], "the sampler")
+        finished = [call for call in calls if call.stop_state == STOPPED or not call.budget]
         for call in finished:
             self._leave(call)
         return finished
@@ -104,9 +138,7 @@ class Engine:
         self._pool.share(call.lease, call.cached())
         self._pool.release(call.lease)
 
-    def _admit(self) -> list[tuple[list[int], int, list[int]]]:
-        """Returns the pieces to prefill: tokens, first position and pages."""
-        pieces = []
+    def _admit(self) -> None:
         while self._waiting and len(self._running) < self.sampler.slots:
             call = self._waiting[0]
             tokens = call.cached()
@@ -117,45 +149,49 @@ class Engine:
                 break
             self._pool.share(call.lease, tokens)
             self._running.append(self._waiting.popleft())
-            pieces += [
-                (tokens[at : at + PIECE], at, call.lease.pages) for at in range(known, len(tokens), PIECE)
-            ]
+            self._pieces += (
+                Piece(tokens[at : at + PIECE], at, call.lease.pages)
+                for at in range(known, len(tokens), PIECE)
+            )
+            call.ready_at = self._pieces_read + len(self._pieces)
             self.prefilled += len(tokens) - known
-        return pieces
+            self._count(known, len(tokens) - known, scored=0)
 
-    def _prefill(self, pieces: list[tuple[list[int], int, list[int]]]) -> None:
-        sizes = self.sampler.prefill_sizes
-        while pieces:
-            rows = max((size for size in sizes if 4 * len(pieces) >= 3 * size), default=sizes[0])
-            batch = self.sampler.empty_pieces(rows)
-            for row, (tokens, start, pages) in enumerate(pieces[:rows]):
-                batch.tokens[row, : len(tokens)], batch.tables[row, : len(pages)] = tokens, pages
-                batch.start[row], batch.length[row] = start, len(tokens)
-            self._cache = prefill(self.sampler, self._weights, self._cache, batch)
-            pieces = pieces[rows:]
+    def _prefill(self, riders: list[Call]) -> None:
+        """The largest batch that is nearly filled. Pieces that are left wait for the next round."""
+        sampler, taken = self.sampler, -(-len(riders) // PIECE)
+        sizes = sampler.platform.prefill_sizes
+        sizes = tuple(size for size in sizes if sampler.riders(size) >= len(riders)) or sizes[-1:]
+        filled = sampler.platform.prefill_filled
+        rows = max((size for size in sizes if taken + len(self._pieces) >= filled * size), default=sizes[0])
+        riders = riders[: sampler.riders(rows)]
+        batch = sampler.empty_pieces(rows)
+        for row in range(-(-len(riders) // PIECE), rows)[: len(self._pieces)]:
+            tokens, start, pages = self._pieces.popleft()
+            batch.tokens[row, : len(tokens)], batch.tables[row, : len(pages)] = tokens, pages
+            batch.start[row], batch.length[row] = start, len(tokens)
+            self._pieces_read += 1
+        slots = self._slots(riders, sampler.riders(rows)) if sampler.platform.mixes else None
+        self._cache, drawn = sampler.prefill(self._weights, self._cache, batch, slots, self._sampling)
+        self._launched = riders, drawn
 
-    def _decode(self) -> None:
-        calls = sorted(self._running, key=lambda call: call.lease.pages)  # neighbours share their prefixes
-        slots = self.sampler.empty_slots(
-            min(size for size in self.sampler.decode_sizes if size >= len(calls))
-        )
+    def _decode(self, calls: list[Call], steps: int) -> None:
+        slots = self._slots(calls, min(size for size in self.sampler.decode_sizes if size >= len(calls)))
+        limits = np.int32(steps), np.int32(max(1, len(calls) // 8))
+        self._cache, drawn = self.sampler.decode(self._weights, self._cache, slots, self._sampling, *limits)
+        self._launched = calls, drawn
+
+    def _slots(self, calls: list[Call], size: int) -> Slots:
+        slots = self.sampler.empty_slots(size)
         for slot, call in enumerate(calls):
-            script = call.script[len(call.sampled) :][:STEPS]
+            script = call.script[len(call.sampled) : len(call.sampled) + STEPS]
             slots.token[slot] = (call.sampled or call.request.context)[-1]
             slots.position[slot] = call.length - 1
             slots.stop_state[slot], slots.budget[slot] = call.stop_state, call.budget
             slots.drawn[slot], slots.episode[slot] = call.drawn_before + len(call.sampled), call.identity
             slots.tables[slot, : len(call.lease.pages)] = call.lease.pages
             slots.script[slot, : len(script)] = script
-        if self._table[0] is not (table := self._stops.table):
-            self._table = table, jax.device_put(table, NamedSharding(self.sampler.mesh, PartitionSpec()))
-        pauses = np.int32(max(1, len(calls) // 8))
-        self._cache, after, drawn = decode(
-            self.sampler, self._weights, self._cache, slots, self._table[1], *self._sampling, pauses
-        )
-        states, budgets, (tokens, logprobs) = jax.device_get((after.stop_state, after.budget, drawn))
-        for slot, call in enumerate(calls):
-            count = call.budget - budgets[slot]
-            call.sampled += tokens[slot, :count].tolist()
-            call.logprobs += logprobs[slot, :count].tolist()
-            call.stop_state = states[slot]
+        return slots
+
+    def _count(self, start: int, tokens: int, scored: int) -> None:
+        self.flops += self.sampler.architecture.flops(tokens, tokens * (start + (tokens + 1) / 2), scored)

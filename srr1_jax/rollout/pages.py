@@ -8,7 +8,7 @@ import itertools
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from srr1_jax.rollout.kv_cache import PAGE
+from srr1_jax.model.kernels import PAGE
 
 # A prefix of whole pages is known by a number that is never reused, unlike a page's.
 Key = tuple[int, tuple[int, ...]]  # the prefix before a page, and the page's tokens

@@ -1,6 +1,7 @@
 """Playing questions on all of this host's devices."""
 
 import threading
+import time
 import zlib
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ from srr1_jax.model.architecture import Weights
 from srr1_jax.retrieval import Retriever
 from srr1_jax.rollout.driver import Driver, Job
 from srr1_jax.rollout.engine import Engine
-from srr1_jax.rollout.layout import copy_to_replicas
+from srr1_jax.model.layout import copy_to_replicas
 from srr1_jax.rollout.sampler import Sampler
 from srr1_jax.rollout.stops import StopTable
 from srr1_jax.runtime import Runtime
@@ -24,6 +25,8 @@ from srr1_jax.runtime import Runtime
 class Effort(NamedTuple):
     search_wait: float  # seconds, the mean over replicas
     prefilled: int
+    flops: float
+    tail: float = 0  # seconds for which the last twentieth of the episodes held up the rest
 
 
 class Abandoned(Exception):
@@ -35,8 +38,13 @@ class Rollouts:
         self._config, self._runtime, self._retriever = config, runtime, retriever
         self._stops = StopTable(runtime.tokenizer)
         self.samplers = [
-            Sampler.sized(
-                runtime.architecture, mesh, runtime.sizes, runtime.tokenizer.size, config.agent.max_tokens
+            Sampler(
+                runtime.architecture,
+                runtime.platform,
+                mesh,
+                runtime.sizes,
+                runtime.tokenizer.size,
+                config.agent.max_tokens,
             )
             for mesh in runtime.replicas
         ]
@@ -53,7 +61,12 @@ class Rollouts:
         """A copy of the weights for each replica. Every host calls this together."""
         runtime = self._runtime
         return copy_to_replicas(
-            weights, runtime.architecture, runtime.mesh, runtime.replicas, runtime.sizes.dtype
+            weights,
+            runtime.architecture,
+            runtime.platform,
+            runtime.mesh,
+            runtime.replicas,
+            runtime.sizes.dtype,
         )
 
     def run(
@@ -70,6 +83,8 @@ class Rollouts:
         queue, failed, one_at_a_time = deque(groups), threading.Event(), threading.Lock()
         share = -(-sum(map(len, groups)) // max(1, len(placed)))
 
+        ends: list[float] = []
+
         def check() -> None:
             check_signals()
             if failed.is_set():
@@ -77,6 +92,7 @@ class Rollouts:
 
         def report(job: Job, finished: bool) -> None:
             with one_at_a_time:
+                ends.extend([time.perf_counter()] * finished)
                 watch(job, finished)
 
         def search(queries: list[str]) -> list:
@@ -86,7 +102,7 @@ class Rollouts:
             engine = Engine(sampler, weights, self._stops, temperature, top_p)
             driver = Driver(engine, search, report, check)
             driver.run(queue, min(share, sampler.slots))
-            return Effort(driver.search_wait / len(placed), engine.prefilled)
+            return Effort(driver.search_wait / len(placed), engine.prefilled, engine.flops)
 
         with ThreadPoolExecutor(len(self.samplers)) as threads:
             try:
@@ -94,4 +110,7 @@ class Rollouts:
                 efforts = [future.result() for future in wait(running, return_when=FIRST_EXCEPTION).done]
             finally:
                 failed.set()
-        return Effort(sum(e.search_wait for e in efforts), sum(e.prefilled for e in efforts))
+        waits, prefilled, flops, _ = map(sum, zip(Effort(0, 0, 0), *efforts, strict=True))
+        return Effort(
+            waits, int(prefilled), flops, ends[-1] - ends[max(0, len(ends) * 19 // 20 - 1)] if ends else 0
+        )

@@ -1,6 +1,5 @@
 """The two jitted programs of a rollout: `prefill` reads contexts into the cache, and `decode` samples."""
 
-import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,167 +7,197 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
-from srr1_jax.memory import BAND_SLOTS, Sizes
+from srr1_jax.memory import Sizes
 from srr1_jax.model.architecture import Architecture, Weights
-from srr1_jax.model.attention import WIDE_VECTORS
-from srr1_jax.model.decoder import Decoder, Part, token_logits
+from srr1_jax.model.attention import Attention, Cache, Sequences, overlay
+from srr1_jax.model.decoder import Decoder
+from srr1_jax.model.kernels import PAGE
+from srr1_jax.model.layers import Layer, rotation_at
+from srr1_jax.model.sharding import zeros_like
+from srr1_jax.platform import Platform, program
 from srr1_jax.rollout.draw import draw
-from srr1_jax.rollout.kv_cache import PAGE, KVCache, paged_attention
 from srr1_jax.rollout.stops import STOPPED
 
 STEPS = 32  # the most tokens that a slot samples between two visits to the host
 PIECE = 32  # tokens in a row of a prefill
-CHUNK = 1024  # keys that an accelerator attends to at a time; a CPU takes what stays in its cache
-
-
-@dataclass(frozen=True)
-class Sampler:
-    """All that fixes the programs' shapes."""
-
-    architecture: Architecture
-    mesh: Mesh
-    dtype: Any
-    tokenizer_size: int
-    max_tokens: int
-    slots: int
-    pages: int
-
-    @classmethod
-    def sized(
-        cls, architecture: Architecture, mesh: Mesh, sizes: Sizes, tokenizer_size: int, max_tokens: int
-    ) -> "Sampler":
-        pages = -(-sizes.cache_tokens // PAGE)
-        return cls(architecture, mesh, sizes.dtype, tokenizer_size, max_tokens, sizes.slots, pages)
-
-    @property
-    def on_cpu(self) -> bool:
-        return self.mesh.devices.flat[0].platform == "cpu"
-
-    @property
-    def table_width(self) -> int:
-        """Whole chunks of pages."""
-        return -(-self.max_tokens // CHUNK) * CHUNK // PAGE
-
-    @property
-    def decode_sizes(self) -> list[int]:
-        """Smaller batches serve the tail of a rollout, where the matmuls still gain from them."""
-        return sorted(
-            {min(self.slots, size) for size in ((1, 4, 8, 16) if self.on_cpu else (32,))} | {self.slots}
-        )
-
-    @property
-    def prefill_sizes(self) -> list[int]:
-        return [1, 4, 16] if self.on_cpu else [8, 64]
-
-    def empty_pieces(self, rows: int) -> "Pieces":
-        zeros: Any = partial(np.zeros, dtype=np.int32)
-        return Pieces(zeros((rows, PIECE)), zeros(rows), zeros(rows), zeros((rows, self.table_width)))
-
-    def empty_slots(self, slots: int) -> "Slots":
-        shapes = [(slots,)] * 5 + [(slots, 4), (slots, self.table_width)]
-        return Slots._make(
-            [*(np.zeros(shape, np.int32) for shape in shapes), np.full((slots, STEPS), -1, np.int32)]
-        )
-
-    def attention(self, tables: Array, positions: Array, live: Array) -> Any:
-        rows, tokens = positions.shape
-        # Every row of a band is multiplied with every other's keys, which a CPU cannot hide behind its reads.
-        band_rows = math.gcd(rows, 4 if tokens > 1 else 2 if self.on_cpu else BAND_SLOTS)
-        chunk, at_once = (256, 1) if self.on_cpu else (CHUNK, rows // band_rows)
-        return paged_attention(tables, positions, live, self.mesh, band_rows, chunk // PAGE, at_once)
+TABLE_UNIT = 1024  # tokens; a page table holds whole chunks of any kernel
 
 
 class Pieces(NamedTuple):
     """Stretches of contexts to read. An unused row has length 0."""
 
-    tokens: Int[Array, "rows piece"]
-    start: Int[Array, " rows"]
-    length: Int[Array, " rows"]
-    tables: Int[Array, "rows pages"]
+    tokens: Int[Any, "rows piece"]
+    start: Int[Any, " rows"]
+    length: Int[Any, " rows"]
+    tables: Int[Any, "rows pages"]
 
 
 class Slots(NamedTuple):
     """Sequences being sampled. An unused or paused slot's `stop_state` is STOPPED."""
 
-    token: Int[Array, " slots"]  # the newest, which is not in the cache yet
-    position: Int[Array, " slots"]
-    stop_state: Int[Array, " slots"]
-    budget: Int[Array, " slots"]  # tokens that it may still sample
-    drawn: Int[Array, " slots"]  # tokens that its episode has sampled so far
-    episode: Int[Array, "slots 4"]  # seed, step, question, sample
-    tables: Int[Array, "slots pages"]
-    script: Int[Array, "slots steps"]  # where not -1, replaces the drawn token
+    token: Int[Any, " slots"]  # the newest, which is not in the cache yet
+    position: Int[Any, " slots"]
+    stop_state: Int[Any, " slots"]
+    budget: Int[Any, " slots"]  # tokens that it may still sample
+    drawn: Int[Any, " slots"]  # tokens that its episode has sampled so far
+    episode: Int[Any, "slots 4"]  # seed, step, question, sample
+    tables: Int[Any, "slots pages"]
+    script: Int[Any, "slots steps"]  # where not -1, replaces the drawn token
+
+    def running(self) -> Bool[Any, " slots"]:
+        return (self.stop_state != STOPPED) & (self.budget > 0)
+
+    def sequences(self) -> Sequences:
+        return Sequences(self.tables, self.position[:, None], self.running()[:, None])
+
+
+class Sampling(NamedTuple):
+    stop_table: Any  # (states, ids)
+    temperature: Any
+    top_p: Any
 
 
 class Drawn(NamedTuple):
-    tokens: Int[Array, "slots steps"]
-    logprobs: Float[Array, "slots steps"]
+    """What a call sampled, and the state in which it left each slot."""
+
+    tokens: Int[Any, "slots steps"]
+    logprobs: Float[Any, "slots steps"]
+    stop_state: Int[Any, " slots"]
+    budget: Int[Any, " slots"]
 
 
-@partial(jax.jit, static_argnames="sampler", donate_argnames="cache", compiler_options=WIDE_VECTORS)
-def prefill(sampler: Sampler, weights: Weights, cache: KVCache, pieces: Pieces) -> KVCache:
-    offsets = jnp.arange(PIECE)[None]
-    positions = pieces.start[:, None] + offsets
-    attend = sampler.attention(pieces.tables, positions, offsets < pieces.length[:, None])
-    return Decoder(sampler.architecture, weights, sampler.dtype)(
-        [Part(pieces.tokens, positions, attend)], cache
-    )[1]
+@dataclass(frozen=True)
+class Sampler:
+    """One replica's programs. Their shapes follow from these fields alone."""
 
+    architecture: Architecture
+    platform: Platform
+    mesh: Any
+    sizes: Sizes
+    tokenizer_size: int
+    max_tokens: int
 
-@partial(jax.jit, static_argnames="sampler", donate_argnames="cache")
-@jax.named_scope("tokens")
-def decode(
-    sampler: Sampler,
-    weights: Weights,
-    cache: KVCache,
-    slots: Slots,
-    stop_table: Int[Array, "states vocabulary"],
-    temperature: Array,
-    top_p: Array,
-    pauses: Array,
-) -> tuple[KVCache, Slots, Drawn]:
-    """Sample for STEPS tokens, or until `pauses` slots have stopped or spent their budget."""
-    decoder = Decoder(sampler.architecture, weights, sampler.dtype)
-    greedy = temperature == 0
-    episode_keys = jax.vmap(_episode_key)(slots.episode)
+    @property
+    def slots(self) -> int:
+        return self.sizes.slots
 
-    def running(slots: Slots) -> Bool[Array, " slots"]:
-        return (slots.stop_state != STOPPED) & (slots.budget > 0)
+    @property
+    def pages(self) -> int:
+        return -(-self.sizes.cache_tokens // PAGE)
 
-    def sample(state: tuple[Array, KVCache, Slots, Drawn]) -> tuple[Array, KVCache, Slots, Drawn]:
-        step, cache, slots, drawn = state
-        live, positions = running(slots), slots.position[:, None]
-        attend = sampler.attention(slots.tables, positions, live[:, None])
-        hidden, cache = decoder([Part(slots.token[:, None], positions, attend)], cache)
-        logits = token_logits(hidden[:, 0], decoder.head(), temperature + greedy, sampler.tokenizer_size)
-        keys = jax.vmap(jax.random.fold_in)(episode_keys, slots.drawn)
-        token, logprobs = jax.vmap(draw, (0, 0, None, None))(keys, logits, top_p, greedy)
+    @property
+    def decode_sizes(self) -> list[int]:
+        """Smaller batches serve the tail of a rollout, where the matmuls still gain from them."""
+        return sorted({min(self.slots, size) for size in self.platform.decode_sizes} | {self.slots})
+
+    @property
+    def attention(self) -> Attention:
+        return Attention(self.platform, self.mesh, self.architecture.attention_heads(self.sizes.dtype))
+
+    def riders(self, rows: int) -> int:
+        """How many slots can decode inside a prefill of this many rows."""
+        return min(self.slots, rows * PIECE // 2) if self.platform.mixes else 0
+
+    def empty_cache(self) -> Cache:
+        return zeros_like(self.attention.abstract_cache(self.architecture.layers, self.pages))
+
+    def empty_pieces(self, rows: int) -> Pieces:
+        zeros: Any = partial(np.zeros, dtype=np.int32)
+        return Pieces(zeros((rows, PIECE)), zeros(rows), zeros(rows), zeros((rows, self._table_width)))
+
+    def empty_slots(self, slots: int) -> Slots:
+        shapes = [(slots,)] * 5 + [(slots, 4), (slots, self._table_width)]
+        return Slots._make(
+            [*(np.zeros(shape, np.int32) for shape in shapes), np.full((slots, STEPS), -1, np.int32)]
+        )
+
+    def on_devices(self, array: np.ndarray) -> Any:
+        return jax.device_put(array, NamedSharding(self.mesh, PartitionSpec()))
+
+    @program("prefill_options", donate_argnames="cache")
+    def prefill(
+        self, weights: Weights, cache: Cache, pieces: Pieces, riders: Slots | None, sampling: Sampling
+    ) -> tuple[Cache, Drawn | None]:
+        """Read the pieces. Each of the `riders` takes the place of one of the first tokens, and samples one."""
+        decoder, offsets = self._decoder(weights), jnp.arange(PIECE)[None]
+        view = Sequences(pieces.tables, pieces.start[:, None] + offsets, offsets < pieces.length[:, None])
+        if riders is None:
+            return self._read(decoder, cache, (view,), [pieces.tokens])[2], None
+        views, tokens = (view, riders.sequences()), [pieces.tokens, riders.token[:, None]]
+        *states, cache = self._read(decoder, cache, views, tokens)
+        own = [x[: len(riders.token)] for x in states]
+        return cache, self._sample(decoder, own, riders, _nothing_drawn(riders), 0, sampling)[1]
+
+    @program("decode_options", donate_argnames="cache")
+    def decode(
+        self, weights: Weights, cache: Cache, slots: Slots, sampling: Sampling, steps: Array, pauses: Array
+    ) -> tuple[Cache, Drawn]:
+        """Sample for `steps` tokens, or until `pauses` slots have stopped or spent their budget."""
+        decoder, fewest = self._decoder(weights), jnp.maximum(slots.running().sum() - pauses, 0)
+
+        def next_token(state: tuple) -> tuple:
+            step, cache, slots, drawn = state
+            *states, cache = self._read(decoder, cache, (slots.sequences(),), [slots.token[:, None]])
+            return step + 1, cache, *self._sample(decoder, states, slots, drawn, step, sampling)
+
+        with jax.named_scope("tokens"):
+            _, cache, _, drawn = jax.lax.while_loop(
+                lambda state: (state[0] < steps) & (state[2].running().sum() > fewest),
+                next_token,
+                (jnp.int32(0), cache, slots, _nothing_drawn(slots)),
+            )
+        return cache, drawn
+
+    @property
+    def _table_width(self) -> int:
+        return -(-self.max_tokens // TABLE_UNIT) * TABLE_UNIT // PAGE
+
+    def _decoder(self, weights: Weights) -> Decoder:
+        return Decoder(self.architecture, self.platform, weights, self.sizes.dtype)
+
+    def _read(
+        self, decoder: Decoder, cache: Cache, views: tuple[Sequences, ...], tokens: list[Array]
+    ) -> tuple[Array, Array, Cache]:
+        """Write the views' tokens to the cache. Returns the inputs of the decoder's tail, and the cache."""
+        rotation = rotation_at(self.architecture, overlay(views, [view.positions for view in views]))
+        over_cache = self.attention.over_cache(*views)
+
+        def attend(cache: Cache, index: Array, layer: Layer, x: Array) -> tuple[Array, Cache]:
+            return over_cache(cache, index, *layer.before_attention(x, rotation))
+
+        return decoder.trunk(decoder.embed(overlay(views, tokens)), attend, cache)
+
+    @jax.named_scope("sample")
+    def _sample(
+        self, decoder: Decoder, states: list[Array], slots: Slots, drawn: Drawn, step: Any, sampling: Sampling
+    ) -> tuple[Slots, Drawn]:
+        live, greedy = slots.running(), sampling.temperature == 0
+        logits = decoder.tail()(states[0], states[1], sampling.temperature + greedy, self.tokenizer_size)
+        keys = jax.vmap(_noise_key)(slots.episode, slots.drawn)
+        token, logprobs = jax.vmap(draw, (0, 0, None, None))(keys, logits, sampling.top_p, greedy)
         token = jnp.where(slots.script[:, step] < 0, token, slots.script[:, step])
         logprob = jnp.take_along_axis(logprobs, token[:, None], 1)[:, 0]
         slots = slots._replace(
             token=token,
             position=slots.position + live,
-            stop_state=jnp.where(live, stop_table[slots.stop_state, token], slots.stop_state),
+            stop_state=jnp.where(live, sampling.stop_table[slots.stop_state, token], slots.stop_state),
             budget=slots.budget - live,
             drawn=slots.drawn + live,
         )
-        drawn = Drawn(drawn.tokens.at[:, step].set(token), drawn.logprobs.at[:, step].set(logprob))
-        return step + 1, cache, slots, drawn
-
-    fewest = jnp.maximum(running(slots).sum() - pauses, 0)
-    empty = Drawn(jnp.zeros_like(slots.script), jnp.zeros(slots.script.shape, jnp.float32))
-    return jax.lax.while_loop(
-        lambda state: (state[0] < STEPS) & (running(state[2]).sum() > fewest),
-        sample,
-        (jnp.int32(0), cache, slots, empty),
-    )[1:]
+        tokens, logprobs = drawn.tokens.at[:, step].set(token), drawn.logprobs.at[:, step].set(logprob)
+        return slots, Drawn(tokens, logprobs, slots.stop_state, slots.budget)
 
 
-def _episode_key(identity: Int[Array, " 4"]) -> Array:
+def _nothing_drawn(slots: Slots) -> Drawn:
+    logprobs = jnp.zeros(slots.script.shape, jnp.float32)
+    return Drawn(jnp.zeros_like(slots.script), logprobs, slots.stop_state, slots.budget)
+
+
+def _noise_key(identity: Int[Array, " 4"], drawn: Int[Array, ""]) -> Array:
     key = jax.random.key(0)
-    for part in identity:
+    for part in (*identity, drawn):
         key = jax.random.fold_in(key, part)
     return key

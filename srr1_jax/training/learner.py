@@ -1,40 +1,43 @@
 """The weights under training, and the host's side of an update."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from srr1_jax.config import Config
 from srr1_jax.episode import Episode
+from srr1_jax.errors import check_finite
 from srr1_jax.model.architecture import Weights
-from srr1_jax.model.sharding import ROW_AXES, mesh_rows
+from srr1_jax.model.layout import convert
+from srr1_jax.model.sharding import ROW_AXES, mesh_rows, zeros_like
 from srr1_jax.runtime import Runtime
-from srr1_jax.training.loss import Signals, token_weights
-from srr1_jax.training.step import MEASURES, Optimiser, Trainer, accumulate, apply, score
-from srr1_jax.training.tree import Rows, live_size, pack
+from srr1_jax.training.batch import Batch, Packed, make_batch
+from srr1_jax.training.loss import Signals
+from srr1_jax.training.step import MEASURES, Optimiser, Trainer
+from srr1_jax.training.tree import Rows, live_size
+
+Check = Callable[[], Any]
 
 
-class Batch(NamedTuple):
-    """The episodes of one update. Signals are flat: an entry for each sampled token, in order."""
-
-    micro_batches: list[Rows]
-    signals: Signals
-    lengths: np.ndarray  # each episode's sampled tokens
-    temperature: np.float32
-
-
-def abstract_optimiser(trained: Weights, mesh: Mesh) -> Optimiser:
+def abstract_optimiser(trained: Weights, mesh: Any) -> Optimiser:
     count = jax.ShapeDtypeStruct((), jnp.int32, sharding=NamedSharding(mesh, PartitionSpec()))
     return {"count": count, "mu": trained, "nu": trained}
 
 
-def zeros_like(tree: Any) -> Any:
-    return jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype, device=like.sharding), tree)
+def trainer_of(config: Config, runtime: Runtime) -> Trainer:
+    return Trainer(
+        runtime.architecture,
+        runtime.platform,
+        runtime.mesh,
+        runtime.sizes,
+        runtime.tokenizer.size,
+        config.loss,
+    )
 
 
 class Learner:
@@ -52,10 +55,9 @@ class Learner:
         self.optimiser = optimiser or zeros_like(abstract_optimiser(trained, runtime.mesh))
         self.changes = 0  # how often `apply` has begun to change the weights
         self.reference: Weights | None = None  # the trained weights at the start of RL
-        self._config, self._sizes = config, runtime.sizes
-        self.trainer = Trainer.sized(
-            runtime.architecture, runtime.mesh, runtime.sizes, runtime.tokenizer.size, config.loss
-        )
+        self.flops = 0.0  # that all passes so far needed
+        self._config, self._runtime = config, runtime
+        self.trainer = trainer_of(config, runtime)
 
     @property
     def weights(self) -> Weights:
@@ -65,116 +67,155 @@ class Learner:
         self.optimiser.clear()  # first, so that two are never held
         self.optimiser = zeros_like(abstract_optimiser(self.trained, self.trainer.mesh))
 
-    def batch(self, episodes: Sequence[Episode], advantages: Sequence[float], temperature: float) -> Batch:
-        turns = [turn for episode in episodes for turn in episode.turns]
-        lengths = np.array([episode.sampled_tokens for episode in episodes], int)
-        unknown = np.full(lengths.sum(), np.nan)
-        sampler = np.concatenate([np.zeros(0), *(turn.logprobs for turn in turns)])
-        weights = token_weights(lengths, self._config.loss.average)
-        signals = Signals(weights, np.repeat(advantages, lengths), unknown, unknown, sampler)
-        micro_batches = pack(
-            turns,
-            self._sizes.row_tokens,
-            self._config.agent.max_tokens,
-            mesh_rows(self.trainer.mesh),
-            self._config.loss.documents == "blocked",
-        )
-        return Batch(micro_batches, signals, lengths, np.float32(temperature))
+    def fix_reference(self) -> None:
+        dtype = self._runtime.sizes.dtype
+        self.reference = {name: jnp.array(weight, dtype, copy=True) for name, weight in self.trained.items()}
 
-    def logprobs(self, trained: Weights, batch: Batch, check: Callable[[], Any] = lambda: None) -> np.ndarray:
-        flat = np.zeros(batch.lengths.sum(), np.float32)
-        for rows in batch.micro_batches:
-            check()
-            _collect(
-                flat, rows, score(self.trainer, self.frozen | trained, self._on_mesh(rows), batch.temperature)
-            )
+    def batch(
+        self,
+        episodes: Sequence[Episode],
+        advantages: Sequence[float],
+        temperature: float,
+        kl_weights: Sequence[float] | None = None,
+    ) -> Batch:
+        sizes = self._runtime.sizes.row_tokens, mesh_rows(self.trainer.mesh)
+        return make_batch(self._config, *sizes, episodes, advantages, temperature, kl_weights)
+
+    def logprobs(
+        self, trained: Weights, packed: Packed, temperature: np.float32, check: Check = lambda: None
+    ) -> np.ndarray:
+        flat = np.zeros(packed.needed.scored, np.float32)
+        weights = self._working(trained, packed)
+
+        def score(rows: Rows) -> Any:
+            return self.trainer.score(weights, self._on_mesh(rows), temperature)
+
+        for rows, logprobs in _one_ahead(score, packed.micro_batches, check):
+            _collect(flat, rows, logprobs)
+        self.flops += self.trainer.architecture.flops(*packed.needed)
         return flat
 
     def gradient(
-        self, batch: Batch, check: Callable[[], Any] = lambda: None
+        self, batch: Batch, check: Check = lambda: None
     ) -> tuple[Weights, float, dict[str, np.ndarray]]:
         """The loss's gradient, the loss, and measures of each sampled token."""
-        gradient, loss = zeros_like(self.trained), 0.0
+        gradient, loss, model = zeros_like(self.trained), 0.0, self.trainer.architecture
         measures = {name: np.zeros(batch.lengths.sum(), np.float32) for name in MEASURES}
-        for rows in batch.micro_batches:
-            check()
+        weights = self._working(self.trained, batch.rows)
+        if self.reference is None:
+            batch = batch._replace(signals=batch.signals._replace(kl_weight=0 * batch.signals.kl_weight))
+
+        def accumulate(rows: Rows) -> Any:
+            nonlocal gradient
             signals = Signals(
                 *(np.where(rows.entries < 0, 0, x[rows.entries]).astype(np.float32) for x in batch.signals)
             )
-            gradient, part, measured = accumulate(
-                self.trainer,
-                live_size(rows),
-                self.trained,
-                self.frozen,
-                gradient,
-                *self._on_mesh((rows, signals)),
-                batch.temperature,
+            gradient, *results = self.trainer.accumulate(
+                weights, gradient, *self._on_mesh((rows, signals)), batch.temperature, live=live_size(rows)
             )
+            return results
+
+        for rows, (part, measured) in _one_ahead(accumulate, batch.rows.micro_batches, check):
             loss += float(part)
             for name, flat in measures.items():
                 _collect(flat, rows, measured[name])
+        # A backward pass multiplies for the inputs' gradient and, unless they are frozen, for the weights'.
+        self.flops += model.flops(*batch.rows.needed) + (1 if model.lora_rank else 2) * model.flops(
+            *batch.rows.live
+        )
         return gradient, loss, measures
 
     def apply(self, gradient: Weights, learning_rate: float) -> float:
         self.changes += 1
-        self.trained, self.optimiser, norm = apply(
-            self.trainer,
-            self._config.train,
-            self.trained,
-            self.optimiser,
-            gradient,
-            np.float32(learning_rate),
+        self.trained, self.optimiser, norm = self.trainer.apply(
+            self.trained, self.optimiser, gradient, np.float32(learning_rate), config=self._config.train
         )
         return float(norm)
 
     def update(
-        self, batches: Sequence[Batch], learning_rate: float, check: Callable[[], Any] = lambda: None
+        self, batches: Sequence[Batch], learning_rate: float, check: Check = lambda: None
     ) -> dict[str, float]:
         """One optimiser step for each batch, all sampled by the present weights.
 
         `check` may raise to abandon the work. It is called only while the weights are untouched.
         """
-        batches = [batch for batch in batches if batch.micro_batches]
+        batches = [batch for batch in batches if not batch.empty]
         if not batches:
             return {"loss": 0.0, "grad_norm": 0.0, "logprob_gap_max": 0.0, "skipped": 0, "row_tokens": 0}
-        olds = [None, *(self.logprobs(self.trained, batch, check) for batch in batches[1:])]
+        batches = [self._with_constants(batch, number > 0, check) for number, batch in enumerate(batches)]
         losses, norms, measured = [], [], []
-        for batch, old in zip(batches, olds, strict=True):
-            signals = self._signals(batch, old, check)
-            gradient, loss, measures = self.gradient(batch._replace(signals=signals), check)
+        for batch in batches:
+            signals = batch.signals
+            gradient, loss, measures = self.gradient(self._with_sequence_ratios(batch), check)
             losses.append(loss)
             norms.append(self.apply(gradient, learning_rate))
             del gradient
-            gap = np.nan_to_num(np.abs((measures["logprob"] if old is None else old) - batch.signals.sampler))
-            measured.append(measures | {"logprob_gap": gap})
+            gap = np.abs(np.where(signals.moved, signals.old, measures["logprob"]) - signals.sampler)
+            measures["kl"] = measures["kl"][signals.kl_weight > 0]
+            measured.append(measures | {"logprob_gap": gap[signals.sampled > 0]})
             check = lambda: None  # noqa: E731
         tokens = {name: np.concatenate([each[name] for each in measured]) for name in measured[0]}
-        return {name: float(values.mean()) for name, values in tokens.items()} | {
+        return {name: float(values.mean()) for name, values in tokens.items() if len(values)} | {
             "loss": float(np.mean(losses)),
             "grad_norm": float(np.mean(norms)),
-            "logprob_gap_max": float(tokens["logprob_gap"].max()),
+            "logprob_gap_max": float(tokens["logprob_gap"].max(initial=0)),
             "skipped": sum(not math.isfinite(norm) for norm in norms),
-            "row_tokens": sum(rows.tokens.size for batch in batches for rows in batch.micro_batches),
+            "row_tokens": sum(rows.tokens.size for batch in batches for rows in batch.rows.micro_batches),
         }
 
-    def _signals(self, batch: Batch, old: np.ndarray | None, check: Callable[[], Any]) -> Signals:
+    def _with_constants(self, batch: Batch, moved: bool, check: Check) -> Batch:
+        """With the reference's log-probs, and the present ones if the weights will have `moved` by its turn."""
         signals = batch.signals
+        check_finite(signals.sampler, "the sampler")
         if self.reference is not None:
-            signals = signals._replace(reference=self.logprobs(self.reference, batch, check))
-        if old is None:
-            return signals
-        if self._config.loss.ratio == "token":
-            return signals._replace(old=old)
-        # An episode may span rows, so its mean log-ratio is found first. Shifting `old` gives that ratio to
-        # every token; shifting `sampler` alike leaves the importance weights as they were.
-        now = self.logprobs(self.trained, batch, check)
+            reference = np.zeros(len(signals.weight), np.float32)
+            reference[signals.kl_weight > 0] = self.logprobs(
+                self.reference, batch.kl_rows, batch.temperature, check
+            )
+            check_finite(reference, "the reference model")
+            signals = signals._replace(reference=reference)
+        if moved:
+            old = self.logprobs(self.trained, batch.rows, batch.temperature, check)
+            check_finite(old, "the policy")
+            signals = signals._replace(moved=np.ones_like(old), old=old)
+        return batch._replace(signals=signals)
+
+    def _with_sequence_ratios(self, batch: Batch) -> Batch:
+        """An episode may span rows, so its mean log-ratio is found first.
+
+        Shifting `old` gives that ratio to every token; shifting `sampler` alike keeps the importance weights.
+        """
+        signals = batch.signals
+        if self._config.loss.ratio == "token" or not signals.moved.any():
+            return batch
+        now = self.logprobs(self.trained, batch.rows, batch.temperature)
         episode = np.repeat(np.arange(len(batch.lengths)), batch.lengths)
-        shifted = now - np.bincount(episode, now - old)[episode] / batch.lengths[episode]
-        return signals._replace(old=shifted, sampler=signals.sampler + shifted - old)
+        shifted = now - np.bincount(episode, now - signals.old)[episode] / batch.lengths[episode]
+        return batch._replace(
+            signals=signals._replace(old=shifted, sampler=signals.sampler + shifted - signals.old)
+        )
+
+    def _working(self, trained: Weights, packed: Packed) -> Weights:
+        """All weights for a pass over these rows: gathered once if they fit whole, and else as they are."""
+        whole = self._runtime.sizes.whole and packed.micro_batches
+        return self.frozen | (convert(trained, self._runtime.working()) if whole else trained)
 
     def _on_mesh(self, tree: Any) -> Any:
         sharding = NamedSharding(self.trainer.mesh, PartitionSpec(ROW_AXES))
         return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), tree)
+
+
+def _one_ahead(
+    call: Callable[[Rows], Any], micro_batches: Iterable[Rows], check: Check
+) -> Iterator[tuple[Rows, Any]]:
+    """Each micro-batch and its results. The next is prepared, and called, before these are waited for."""
+    pending: list[tuple[Rows, Any]] = []
+    for rows in micro_batches:
+        check()
+        pending.append((rows, call(rows)))
+        if len(pending) > 1:
+            yield pending.pop(0)
+    yield from pending
 
 
 def _collect(flat: np.ndarray, rows: Rows, values: jax.Array) -> None:

@@ -3,12 +3,12 @@
 import math
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from srr1_jax.agents import find_method, read_prompt
 from srr1_jax.checkpoint import BEST, RL, WARM_START, Checkpoint, Saver
@@ -18,6 +18,7 @@ from srr1_jax.data import read_questions
 from srr1_jax.errors import UserError
 from srr1_jax.evaluation.policy import model_identity, sampling_weights
 from srr1_jax.evaluation.run import Evaluation, digest
+from srr1_jax.host_needs import check_disk
 from srr1_jax.hosts import SHARED_FAILURES, is_leader, on_each_host, on_leader
 from srr1_jax.interrupts import deferred_signals
 from srr1_jax.model.architecture import Weights
@@ -31,7 +32,8 @@ from srr1_jax.training.demonstrations import demonstration_questions
 from srr1_jax.training.health import check_health
 from srr1_jax.training.learner import Learner, abstract_optimiser
 from srr1_jax.training.phases import Outcome, Phases, Show, check_all_hosts
-from srr1_jax.training.workdir import TakenOver, Workdir, run_identity
+from srr1_jax.training.profiling import traced
+from srr1_jax.training.workdir import TakenOver, Workdir, run_identity, resumed_loss
 
 
 def train(config: Config) -> dict[str, Any] | None:
@@ -60,6 +62,7 @@ class Run:
         )
         self.evaluation = Evaluation(config, self.prompt)
         self.runtime = Runtime.start(config, ModelFiles.read(config.model.path), training=True)
+        self.config = config = replace(config, loss=on_leader(partial(resumed_loss, config)))
         if len(self.runtime.tokenizer.chat(self.prompt, "")) >= config.agent.max_tokens:
             raise UserError(f"the prompt alone fills agent.max_tokens ({config.agent.max_tokens}); raise it")
         self.retriever = cleanup.enter_context(closing(start_retriever(config)))
@@ -76,13 +79,13 @@ class Run:
         warm, rl = Checkpoint.latest(self.path / WARM_START), Checkpoint.latest(self.path / RL)
         warm_done = config.warm_start.steps if rl else warm.run["step"] if warm else 0
         rl_done = rl.run["step"] if rl else 0
-        epochs = config.train.epochs * math.ceil(len(self.questions) / config.train.batch)
-        steps = epochs if config.train.steps is None else config.train.steps
+        steps = config.train.total_steps(len(self.questions))
         self.metrics = on_leader(lambda: self.workdir.rewind(warm_done, rl_done))
         if warm_done == config.warm_start.steps and rl_done >= steps:
             say(f"{self.path} has already taken its {steps} steps; raise train.steps to go on.")
             return
 
+        on_leader(lambda: check_disk(config, runtime.architecture, warm_done, rl_done, steps))
         learner = self._load(rl or warm, with_optimiser=bool(rl) or 0 < warm_done < config.warm_start.steps)
         phases = Phases(config, self.prompt, runtime, self.retriever, self.rollouts, learner)
         if warm_done < config.warm_start.steps:
@@ -94,8 +97,10 @@ class Run:
                 partial(phases.warm_start, self.demonstrations),
             )
             learner.reset_optimiser()
-        if config.loss.beta and rl_done < steps:
-            learner.reference = self._reference(learner, warm if rl else None, moved=bool(rl))
+        if config.loss.beta and rl_done < steps and rl:
+            learner.reference = self._saved_reference(warm)
+        elif config.loss.beta and rl_done < steps:
+            learner.fix_reference()
         self._take_steps("rl", rl_done, steps, learner, partial(phases.rl, self.questions))
 
     def evaluate_checkpoint(self) -> dict[str, Any] | None:
@@ -116,7 +121,7 @@ class Run:
         mesh, sizes = " x ".join(map(str, runtime.mesh.devices.shape)), runtime.sizes
         say(f"{'Resuming from ' + str(checkpoint.path) if checkpoint else 'Loading ' + config.model.path}")
         say(
-            f"Mesh {mesh} ({runtime.mesh.devices.flat[0].platform}, {sizes.dtype}), "
+            f"Mesh {mesh} ({runtime.platform.name}, {sizes.dtype}, {runtime.platform.kernels} attention), "
             f"{sizes.slots} slots, rows of {sizes.row_tokens} tokens"
         )
         frozen = load_weights(config.model.path, runtime.frozen())
@@ -129,11 +134,9 @@ class Run:
         )
         return Learner(config, runtime, checkpoint.restore("weights", like), frozen, optimiser)
 
-    def _reference(self, learner: Learner, warm: Checkpoint | None, moved: bool) -> Weights:
+    def _saved_reference(self, warm: Checkpoint | None) -> Weights:
         """The trained weights as they were when RL began, in the compute type."""
         dtype = self.runtime.sizes.dtype
-        if not moved:
-            return {name: jnp.array(weight, dtype, copy=True) for name, weight in learner.trained.items()}
         if not self.config.warm_start.steps:
             return load_weights(self.config.model.path, self.runtime.trained(dtype), self.config.seed)
         if not warm:
@@ -168,7 +171,10 @@ class Run:
                     on_each_host(saver.check)
                     if is_rl:
                         self._validate(done, learner)
-                    metrics, episodes, summary = take(done + 1, partial(progress.update, done))
+                    with (
+                        traced(self.path) if is_rl and done + 1 == config.log.profile_step else nullcontext()
+                    ):
+                        metrics, episodes, summary = take(done + 1, partial(progress.update, done))
                     done, changes = done + 1, learner.changes
                     self._log({"phase": phase, "step": done} | metrics, episodes)
                     progress.update(

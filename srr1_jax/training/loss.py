@@ -18,9 +18,12 @@ class Signals(NamedTuple):
 
     weight: Any  # its share of the whole update, so that micro-batches simply add; 0 for padding
     advantage: Any
-    old: Any  # NaN: the policy has not moved since it sampled, so these are its own log-probs
-    reference: Any  # NaN: no KL term
-    sampler: Any  # NaN: not sampled, but taken from a demonstration
+    kl_weight: Any  # 1 / share for an episode in the KL term's sample, and else 0
+    reference: Any
+    moved: Any  # 0 while the policy is the one that sampled, so that its own log-probs are the old ones
+    old: Any
+    sampled: Any  # 0 in a demonstration, which no sampler drew
+    sampler: Any
 
 
 def equal_rewards(rewards: Sequence[float]) -> bool:
@@ -32,6 +35,18 @@ def group_advantages(rewards: Sequence[float], scale_by_std: bool = True) -> np.
     if equal_rewards(rewards):
         return np.zeros_like(values)
     return (values - values.mean()) / (values.std(ddof=1) + 1e-6 if scale_by_std else 1)
+
+
+def kl_weights(episodes: int, config: LossConfig, seed: int, step: int) -> np.ndarray:
+    """Each episode's weight in the KL term: 1 / share in the step's sample, and else 0. Its mean is 1.
+
+    The sample is evenly spaced in a random order, so that its size hardly varies.
+    """
+    if not config.beta:
+        return np.zeros(episodes)
+    generator, share = np.random.default_rng([seed, step]), config.kl_sample
+    marks = np.floor(generator.random() + share * np.arange(episodes + 1))
+    return generator.permutation(np.diff(marks)) / share
 
 
 def token_weights(lengths: np.ndarray, average: str) -> np.ndarray:
@@ -49,20 +64,21 @@ def grpo_loss(
     With advantage 1 and nothing else known, its gradient is that of the supervised loss.
     """
     own = jax.lax.stop_gradient(logprobs)
-    old, reference = (jnp.where(jnp.isnan(known), own, known) for known in (signals.old, signals.reference))
+    old = jnp.where(signals.moved, signals.old, own)
+    reference = jnp.where(signals.kl_weight, signals.reference, own)
 
     ratio = jnp.exp(_clamp(logprobs - old))
     clipped = jnp.clip(ratio, 1 - config.clip, 1 + (config.clip_high or config.clip))
     unclipped_gain, clipped_gain = ratio * signals.advantage, clipped * signals.advantage
     gain = jnp.minimum(unclipped_gain, clipped_gain)
     if config.importance_cap:
-        gap = jnp.nan_to_num(old - signals.sampler)
+        gap = jnp.where(signals.sampled, old - signals.sampler, 0)
         gain *= jnp.minimum(jnp.exp(_clamp(gap)), config.importance_cap)
 
     distance = _clamp(reference - logprobs)
     kl = jnp.expm1(distance) - distance
 
-    loss = jnp.sum(signals.weight * (config.beta * kl - gain))
+    loss = jnp.sum(signals.weight * (config.beta * signals.kl_weight * kl - gain))
     return loss, {"kl": kl, "clip_fraction": (clipped_gain < unclipped_gain).astype(jnp.float32)}
 
 

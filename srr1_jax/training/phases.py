@@ -5,12 +5,14 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from srr1_jax.config import Config
+from srr1_jax.devices import rates_of
 from srr1_jax.episode import Episode, Question
 from srr1_jax.evaluation.records import recorder
 from srr1_jax.hosts import on_each_host, on_leader
@@ -21,7 +23,7 @@ from srr1_jax.rollout.rollouts import Effort, Rollouts
 from srr1_jax.runtime import Runtime
 from srr1_jax.training.demonstrations import demonstration
 from srr1_jax.training.learner import Learner
-from srr1_jax.training.loss import equal_rewards, group_advantages
+from srr1_jax.training.loss import equal_rewards, group_advantages, kl_weights
 
 Show = Callable[[str], None]
 
@@ -53,7 +55,7 @@ class Phases:
     learner: Learner
 
     def warm_start(self, questions: Sequence[Question], step: int, show: Show) -> Outcome:
-        config, started = self.config, time.perf_counter()
+        config, started, flops = self.config, time.perf_counter(), self.learner.flops
         chosen = questions_at(questions, config.warm_start.batch, config.seed, step)
         episodes = on_leader(
             lambda: [
@@ -68,11 +70,12 @@ class Phases:
             "grad_norm": update["grad_norm"],
             "skipped": update["skipped"],
             "seconds": seconds,
+            "mfu": self._share_of_peak(self.learner.flops - flops, seconds),
         }
         return Outcome(metrics, [], f"loss {loss:.3f}  {update['row_tokens'] / seconds:,.0f} tokens/s")
 
     def rl(self, questions: Sequence[Question], step: int, show: Show) -> Outcome:
-        config, started = self.config, time.perf_counter()
+        config, started, flops = self.config, time.perf_counter(), self.learner.flops
         groups, records, effort = self._play(
             questions_at(questions, config.train.batch, config.seed, step), step, show
         )
@@ -86,16 +89,21 @@ class Phases:
             for i, group in enumerate(rewards)
             if not (config.loss.skip_equal_groups and equal_rewards(group))
         ]
+        in_kl = kl_weights(len(groups) * config.train.group, config.loss, config.seed, step).reshape(
+            len(groups), -1
+        )
         batches = [
             self.learner.batch(
                 [episode for index in part for episode in groups[index]],
                 [advantage for index in part for advantage in advantages[index]],
                 config.rollout.temperature,
+                in_kl[part].ravel().tolist(),
             )
             for part in np.array_split(np.array(kept, int), config.train.updates)
             if len(part)
         ]
-        update = self.learner.update(batches, config.train.learning_rate, check_all_hosts)
+        with jax.profiler.TraceAnnotation("update"):
+            update = self.learner.update(batches, config.train.learning_rate, check_all_hosts)
         ended = time.perf_counter()
 
         lines = [
@@ -114,11 +122,20 @@ class Phases:
             "rollout_seconds": played - started,
             "update_seconds": ended - played,
             "search_wait_seconds": effort.search_wait,
+            "rollout_tail_seconds": effort.tail,
+            "sampled_tokens_max": max(line["sampled_tokens"] for line in lines),
             "tokens_per_second": speed,
+            "mfu": self._share_of_peak(effort.flops + self.learner.flops - flops, ended - started),
         }
         summary = "reward {reward:.3f}  EM {em:.2f}  searches {searches:.2f}  gradient {grad_norm:.3g}"
-        return Outcome(metrics, lines, f"{summary.format(**metrics)}  {speed:,.0f} tokens/s")
+        return Outcome(
+            metrics, lines, f"{summary.format(**metrics)}  {speed:,.0f} tokens/s  MFU {metrics['mfu']:.0%}"
+        )
 
+    def _share_of_peak(self, flops: float, seconds: float) -> float:
+        return flops / seconds / (self.runtime.mesh.size * rates_of(jax.local_devices()[0]).peak)
+
+    @partial(jax.profiler.annotate_function, name="rollouts")
     def _play(
         self, questions: Sequence[Question], step: int, show: Show
     ) -> tuple[list[list[Episode]], list[list[dict[str, Any]]], Effort]:
@@ -146,7 +163,8 @@ class Phases:
 
         groups, records, efforts = zip(*on_each_host(play), strict=True)
         order = [divmod(index, hosts) for index in range(len(questions))]
-        effort = Effort(max(each.search_wait for each in efforts), sum(each.prefilled for each in efforts))
+        waits, prefilled, flops, tails = zip(*efforts, strict=True)
+        effort = Effort(max(waits), sum(prefilled), sum(flops), max(tails))
         return [groups[host][i] for i, host in order], [records[host][i] for i, host in order], effort
 
 

@@ -39,6 +39,14 @@ class Row(NamedTuple):
     branches: Sequence[Branch]
 
 
+class Tally(NamedTuple):
+    """What a pass needs, with no padding, no repeated ancestors and no masked pairs."""
+
+    tokens: int
+    pairs: int  # of a query and a key that it sees
+    scored: int
+
+
 def row_sizes(row_tokens: int, max_tokens: int) -> list[int]:
     """The usual size; smaller ones that leave less padding; larger ones for turns that outgrow it."""
     wanted = [row_tokens * eighths // 8 for eighths in (1, 2, 4, 5, 6, 7, 8)]
@@ -56,10 +64,10 @@ def live_size(rows: Rows) -> int:
 
 
 def pack(
-    turns: Sequence[Turn], row_tokens: int, max_tokens: int, devices: int, block_documents: bool = False
+    branches: Sequence[Branch], row_tokens: int, max_tokens: int, devices: int, block_documents: bool = False
 ) -> list[Rows]:
     """Micro-batches of `devices` rows each, in which every sampled token is scored once."""
-    branches, sizes = branches_of(turns, block_documents), row_sizes(row_tokens, max_tokens)
+    sizes = row_sizes(row_tokens, max_tokens)
     # Shorter rows can win when they spread a small batch over more devices.
     plans = [_cut_rows(branches, sizes, limit) for limit in reversed(sizes) if limit <= row_tokens]
     rows = min(plans, key=lambda rows: sum(_cost(row.size, sizes) for row in rows[::devices]))
@@ -71,7 +79,7 @@ def pack(
     ]
 
 
-def branches_of(turns: Sequence[Turn], block_documents: bool) -> list[Branch]:
+def branches_of(turns: Sequence[Turn], block_documents: bool = False) -> list[Branch]:
     sequences = [2 * np.concatenate([turn.context, turn.sampled[:-1]], dtype=np.int32) for turn in turns]
     for turn, nodes in zip(turns, sequences, strict=True) if block_documents else ():
         for start, end in turn.documents:
@@ -85,6 +93,15 @@ def branches_of(turns: Sequence[Turn], block_documents: bool) -> list[Branch]:
         branches.append(Branch(nodes, shared, turns[index].sampled, first_entries[index]))
         before = nodes
     return branches
+
+
+def tally(branches: Sequence[Branch]) -> tuple[Tally, Tally]:
+    """The work on each node of the trees once: for all of them, and for those that are not constant."""
+    totals = np.zeros((2, 3), int)
+    for nodes, shared, targets, _ in branches:
+        seen = np.arange(shared, len(nodes)) + 1
+        totals += [(len(each), each.sum(), len(targets)) for each in (seen, seen[nodes[shared:] % 2 == 0])]
+    return Tally(*totals[0].tolist()), Tally(*totals[1].tolist())
 
 
 def _cost(size: int, sizes: Sequence[int]) -> float:

@@ -12,19 +12,29 @@ from typing import Any
 import filelock
 
 from srr1_jax.agents import code_identity
-from srr1_jax.config import Config, flatten, split_list
+from srr1_jax.config import Config, LossConfig, flatten, split_list
 from srr1_jax.config.inputs import retriever_config
 from srr1_jax.data import fingerprint
 from srr1_jax.errors import UserError
 from srr1_jax.evaluation.run import digest
 from srr1_jax.model.folder import weights_fingerprint
 from srr1_jax.retrieval import corpus_identity
-from srr1_jax.storage import is_remote, locate, read_json, read_lines, write_json, write_lines, write_text
+from srr1_jax.storage import (
+    FORMAT,
+    check_format,
+    is_remote,
+    locate,
+    read_json,
+    read_lines,
+    write_json,
+    write_lines,
+    write_text,
+)
 from srr1_jax.training.dashboards import Dashboards
 
-FORMAT = 1
+KL_SHARE = "loss.kl_share"
 MAY_CHANGE = (
-    *("workdir", "data.eval", "eval.", "checkpoint.", "mesh.", "log.", "model.dtype"),
+    *("workdir", "data.eval", "eval.", "checkpoint.", "mesh.", "log.", "model.dtype", "model.kernels"),
     *(
         "train.steps",
         "train.epochs",
@@ -47,6 +57,9 @@ MAY_CHANGE = (
 def run_identity(config: Config, prompt: str) -> dict[str, Any]:
     """The settings that make a run what it is. Files count by their content, not by their path."""
     settings = {k: v for k, v in flatten(dataclasses.asdict(config)).items() if not k.startswith(MAY_CHANGE)}
+    del settings[KL_SHARE]
+    if config.loss.kl_sample < 1:  # so that a run with the whole term keeps the identity it had in format 1
+        settings[KL_SHARE] = config.loss.kl_sample
     data = {
         key: [fingerprint(s) for s in split_list(settings[key])] for key in ("data.train", "warm_start.data")
     }
@@ -61,6 +74,20 @@ def run_identity(config: Config, prompt: str) -> dict[str, Any]:
             "agent.prompt_file": digest(prompt),
         }
     )
+
+
+def resumed_loss(config: Config) -> LossConfig:
+    """A run that began with the whole KL term, as all of format 1 did, keeps it unless told otherwise."""
+    path = locate(config.workdir)
+    if config.loss.kl_share or not ((path / "identity.json").exists() and _has_begun(path)):
+        return config.loss
+    if KL_SHARE in read_json(path / "identity.json").get("settings", {}):
+        return config.loss
+    return dataclasses.replace(config.loss, kl_share=1.0)
+
+
+def _has_begun(path: Any) -> bool:
+    return any(read_lines(path / "metrics.jsonl")) or any(path.glob("*/*/run"))
 
 
 class Workdir:
@@ -131,14 +158,12 @@ class Workdir:
                 )
             return
         saved = read_json(self.path / "identity.json")
-        if saved["format"] != FORMAT:
-            raise UserError(
-                f"{self.path} has format {saved['format']}, but this version reads {FORMAT}: upgrade srr1-jax"
-            )
-        changed = [key for key, value in saved["settings"].items() if identity.get(key, value) != value]
+        check_format(self.path, saved["format"])
+        before, identity = ({KL_SHARE: 1.0} | each for each in (saved["settings"], identity))
+        changed = [key for key, value in before.items() if identity.get(key, value) != value]
         if derived_corpus and changed == ["retriever.corpus"]:
             changed = ["corpus (with retriever.corpus empty, the paragraphs of data.train and data.eval)"]
-        if changed and (self.metrics or any(self.path.glob("*/*/run"))):
+        if changed and _has_begun(self.path):
             raise UserError(
                 f"{self.path} holds a run with another {', '.join(changed)}; "
                 "its config.json has the settings that resume it, or choose another workdir"

@@ -4,19 +4,21 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 import pytest
 import safetensors.numpy
 import tiny
 import torch
+from flax import nnx
 
 from srr1_jax.config import MeshConfig, ModelConfig
 from srr1_jax.episode import Question
 from srr1_jax.errors import UserError
-from srr1_jax.model.decoder import Decoder, Part, token_logits
 from srr1_jax.model.folder import ModelFiles, weight_files
+from srr1_jax.model.layers import named
+from srr1_jax.model.layout import abstract_weights
 from srr1_jax.model.sharding import make_mesh
-from srr1_jax.model.tree_attention import tree_attention
-from srr1_jax.model.weights import abstract_weights, export_weights, load_weights
+from srr1_jax.model.weights import export_weights, load_model, load_weights
 
 TOKENS = np.random.default_rng(0).integers(0, 300, (1, 96))
 
@@ -29,22 +31,12 @@ def load(path):
         files,
         architecture,
         mesh,
-        load_weights(str(path), abstract_weights(architecture, mesh, "float32", trained=True)),
+        load_weights(str(path), abstract_weights(architecture, mesh, "float32")),
     )
 
 
 def our_logits(path, tokens=TOKENS):
-    _, architecture, mesh, weights = load(path)
-
-    @jax.jit
-    def forward(weights):
-        decoder = Decoder(architecture, weights, "float32")
-        places, ends = np.arange(tokens.size)[None], np.full_like(tokens, tokens.size)
-        attend = tree_attention(places, places, ends, mesh, architecture.heads // architecture.kv_heads)
-        hidden, _ = decoder([Part(tokens, places, attend)])
-        return token_logits(hidden, decoder.head(), 1.0, architecture.vocabulary)
-
-    return np.asarray(forward(weights))
+    return np.asarray(nnx.jit(lambda model: model(tokens))(load_model(str(path))))
 
 
 def their_logits(path, tokens=TOKENS):
@@ -83,6 +75,44 @@ def test_logits_match_transformers_on_real_weights(name):
         [ModelFiles.read(name).tokenizer.chat("Be brief. " * 12, "Which river flows through Paris?")[:48]]
     )
     np.testing.assert_allclose(our_logits(name, tokens), their_logits(name, tokens), atol=1e-3)
+
+
+def test_flax_sees_every_weight_under_its_name_on_disk(random_model):
+    model = load_model(random_model, lora_rank=4)
+    paths = {".".join(path): each.shape for path, each in nnx.to_flat_state(nnx.state(model, nnx.Param))}
+    assert paths == model.architecture.shapes() and paths.keys() == named(model).keys() and len(paths) == 29
+    assert named(model, nnx.LoRAParam).keys() == {name for name in paths if ".lora_" in name}
+
+
+def test_flax_gives_the_gradient_of_transformers(random_model):
+    ours = named(nnx.grad(lambda model: (model(TOKENS) ** 2).mean())(load_model(random_model)))
+    theirs = tiny.torch_model(random_model)
+    theirs(torch.tensor(TOKENS)).logits.square().mean().backward()
+    for name, expected in tiny.torch_gradient(theirs).items():
+        np.testing.assert_allclose(ours[name], expected, atol=1e-5, rtol=1e-3, err_msg=name)
+
+
+def test_a_flax_optimiser_trains_the_adapters_alone(random_model):
+    model = load_model(random_model, lora_rank=4)
+    before, optimiser = named(model), nnx.Optimizer(model, optax.sgd(1e-2), wrt=nnx.LoRAParam)
+
+    @nnx.jit
+    def step(model, optimiser):
+        differentiate = nnx.value_and_grad(
+            lambda m: (m(TOKENS) ** 2).mean(), argnums=nnx.DiffState(0, nnx.LoRAParam)
+        )
+        loss, gradient = differentiate(model)
+        optimiser.update(model, gradient)
+        return loss
+
+    assert step(model, optimiser) > step(model, optimiser)
+    changed = {name for name, weight in named(model).items() if (weight != before[name]).any()}
+    assert changed == named(model, nnx.LoRAParam).keys()
+
+
+def test_shape_annotations_are_enforced_in_tests(random_model):
+    with pytest.raises(TypeError, match="tokens"):
+        load_model(random_model)(TOKENS[0])
 
 
 def test_rope_theta_counts_in_either_place(random_model, tmp_path):
@@ -144,9 +174,18 @@ def test_generation_config_does_not_affect_sampling(untrained, tmp_path):
     assert sample(folder) == sample(untrained["model.path"])
 
 
+def test_layers_load_apart_too(random_model):
+    _, architecture, mesh, stacked = load(random_model)
+    apart = load_weights(random_model, abstract_weights(architecture, mesh, "float32", unrolled=True))
+    assert isinstance(apart["layers.mlp.up_proj.weight"], tuple)
+    np.testing.assert_equal(
+        {name: np.array(weight) for name, weight in apart.items()}, jax.device_get(stacked)
+    )
+
+
 def test_weights_load_straight_into_their_shards(random_model):
     _, architecture, _, whole = load(random_model)
     mesh = make_mesh(MeshConfig(fsdp=2, tensor=2), architecture, jax.devices())
-    sharded = load_weights(random_model, abstract_weights(architecture, mesh, "float32", trained=True))
+    sharded = load_weights(random_model, abstract_weights(architecture, mesh, "float32"))
     assert sharded["layers.mlp.up_proj.weight"].addressable_shards[0].data.shape == (2, 64, 32)
     jax.tree.map(np.testing.assert_array_equal, sharded, whole)

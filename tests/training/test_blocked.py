@@ -8,7 +8,6 @@ import torch
 
 from srr1_jax.episode import Passage, Question
 from srr1_jax.training.loss import Signals
-from srr1_jax.training.step import accumulate
 from srr1_jax.training.tree import live_size
 
 SETTINGS = {"agent.max_tokens": 1024, "train.row_tokens": 1024, "loss.documents": "blocked"}
@@ -41,19 +40,23 @@ def detached_gradient(folder, episodes, tokenizer):
 
 
 @pytest.mark.parametrize(
-    ("method", "devices", "changes"),
+    ("platform", "method", "devices", "changes"),
     [
-        ("srr1", 1, {}),
-        ("srr1_keep", 1, {"train.row_tokens": 512, "train.remat": True}),
-        ("srr1", 4, {"mesh.fsdp": 2, "mesh.tensor": 2}),
+        ("cpu", "srr1", 1, {}),
+        ("cpu", "srr1_keep", 1, {"train.row_tokens": 512, "train.remat": True}),
+        ("cpu", "srr1", 4, {"mesh.fsdp": 2, "mesh.tensor": 2}),
+        ("gpu", "srr1", 4, {"mesh.fsdp": 2, "mesh.tensor": 2}),
     ],
 )
-def test_the_gradient_is_that_of_detached_documents(untrained, use_devices, method, devices, changes):
+def test_the_gradient_is_that_of_detached_documents(
+    untrained, use_devices, use_platform, platform, method, devices, changes
+):
+    use_platform(platform)
     use_devices(devices)
     stack = tiny.Stack.build(untrained | SETTINGS | changes, tiny.FixedRetriever(PASSAGES))
     episodes = play(stack, method)
     batch = stack.learner.batch(episodes, ADVANTAGES, 1.0)
-    assert any(live_size(rows) < rows.tokens.shape[1] for rows in batch.micro_batches)
+    assert any(live_size(rows) < rows.tokens.shape[1] for rows in batch.rows.micro_batches)
     gradient, _, measures = jax.device_get(stack.learner.gradient(batch))
     np.testing.assert_allclose(measures["logprob"], tiny.sampler_logprobs(episodes), atol=1e-3)
     expected = detached_gradient(untrained["model.path"], episodes, stack.runtime.tokenizer)
@@ -71,11 +74,11 @@ def test_documents_cost_the_backward_pass_neither_work_nor_memory(world, tmp_pat
     deep = tiny.write_model(tmp_path, num_hidden_layers=16, intermediate_size=512)
     stack = tiny.Stack.build(world | SETTINGS | {"model.path": deep}, tiny.FixedRetriever(PASSAGES))
     learner = stack.learner
-    rows = learner.batch(play(stack, "srr1"), ADVANTAGES, 1.0).micro_batches[0]
+    rows = learner.batch(play(stack, "srr1"), ADVANTAGES, 1.0).rows.micro_batches[0]
     signals = Signals(*[np.zeros(rows.tokens.shape, np.float32)] * len(Signals._fields))
-    arguments = learner.trained, {}, learner.trained, rows, signals, np.float32(1)
+    arguments = learner.trained, learner.trained, rows, signals, np.float32(1)
     blocked, whole = (
-        accumulate.lower(learner.trainer, live, *arguments).compile()
+        learner.trainer.accumulate.lower(*arguments, live).compile()
         for live in (live_size(rows), rows.tokens.size)
     )
     assert live_size(rows) == 3 * rows.tokens.size // 8

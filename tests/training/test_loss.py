@@ -7,7 +7,7 @@ import torch
 from srr1_jax.config import LossConfig, load_config
 from srr1_jax.episode import Question
 from srr1_jax.errors import UserError
-from srr1_jax.training.learner import zeros_like
+from srr1_jax.model.sharding import zeros_like
 from srr1_jax.training.loss import Signals, group_advantages, grpo_loss
 
 
@@ -34,9 +34,12 @@ def test_a_group_of_one_is_refused():
 @pytest.mark.parametrize("far", [-200, 200])
 def test_a_huge_log_ratio_stays_finite_live_or_padded(far):
     distant = np.full(4, far, np.float32)
-    signals = Signals(np.array([1, 1, 0, 0.0]), np.array([1, -1, 1, -1.0]), distant, -distant, -distant)
+    weight, advantage, ones = np.array([1, 1, 0, 0.0]), np.array([1, -1, 1, -1.0]), np.ones(4)
+    signals = Signals(weight, advantage, ones, -distant, ones, distant, ones, -distant)
     config = LossConfig(importance_cap=2)
-    loss, gradient = jax.value_and_grad(lambda logprobs: grpo_loss(logprobs, signals, config)[0])(np.zeros(4))
+    loss, gradient = jax.value_and_grad(lambda logprobs: grpo_loss(logprobs, signals, config)[0])(
+        jax.numpy.zeros(4)
+    )
     assert np.isfinite([loss, *gradient]).all()
     assert not gradient[2:].any()
 

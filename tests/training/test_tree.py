@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from srr1_jax.episode import Turn
-from srr1_jax.training.tree import live_size, pack, row_sizes
+from srr1_jax.training.tree import branches_of, live_size, pack, row_sizes
 
 IDS = st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=40).map(lambda ids: np.array(ids, np.int32))
 
@@ -29,7 +29,7 @@ def test_every_entry_is_scored_once_and_sees_exactly_its_context(turns, row_toke
         for n in range(len(t.sampled))
     ]
     found = {}
-    for rows in pack(turns, row_tokens, 80, devices, blocked):
+    for rows in pack(branches_of(turns, blocked), row_tokens, 80, devices, blocked):
         assert rows.tokens.shape in [(devices, size) for size in row_sizes(row_tokens, 80)]
         assert rows.sources.max() < live_size(rows) and rows.constant[:, live_size(rows) :].all()
         for tokens, positions, places, ends, constant, sources, targets, entries in zip(*rows, strict=True):
@@ -45,16 +45,16 @@ def test_every_entry_is_scored_once_and_sees_exactly_its_context(turns, row_toke
 
 def test_a_shared_prompt_is_laid_out_once():
     turns = [Turn(np.arange(100), np.array([200 + n, 1, 2]), None) for n in range(10)]
-    assert [rows.tokens.shape for rows in pack(turns, 256, 256, 1)] == [(1, 128)]
+    assert [rows.tokens.shape for rows in pack(branches_of(turns), 256, 256, 1)] == [(1, 128)]
 
 
 def test_cuts_fall_where_the_least_is_repeated():
     prompts = [np.full(60, question) for question in (1, 2)]
     turns = [Turn(prompt, np.arange(n, n + 21), None) for prompt in prompts for n in (10, 40, 70)]
-    assert [rows.tokens.shape for rows in pack(turns, 256, 256, 2)] == [(2, 128)]
+    assert [rows.tokens.shape for rows in pack(branches_of(turns), 256, 256, 2)] == [(2, 128)]
 
 
 def test_padding_takes_no_backward_pass_when_documents_are_blocked():
     turn = Turn(np.arange(150), np.array([1, 2]), None, ((20, 150),))
-    (rows,) = pack([turn], 256, 256, 2, block_documents=True)
+    (rows,) = pack(branches_of([turn], True), 256, 256, 2, block_documents=True)
     assert (rows.tokens.shape, live_size(rows)) == ((2, 160), 64)

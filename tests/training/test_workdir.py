@@ -91,8 +91,8 @@ def test_someone_elses_folder_is_not_written_to(fluent, tmp_path):
 def test_a_newer_checkpoint_format_is_refused(unbroken, tmp_path):
     step = shutil.copytree(unbroken[1] / "checkpoints/5", tmp_path / "copied")
     assert runs.saved_step(step) == 5
-    (step / "run/metadata").write_text('{"format": 2}')
-    with pytest.raises(UserError, match="has format 2"):
+    (step / "run/metadata").write_text('{"format": 3}')
+    with pytest.raises(UserError, match="has format 3"):
         api.load(step)
 
 

@@ -1,0 +1,113 @@
+"""Attention over a tree in plain XLA.
+
+A block of neighbouring tokens sees little but itself and its ancestors, so each block gathers just the keys
+that it sees. The backward pass is written out, since JAX cannot reverse a loop of run-time length.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array, Float, Int
+
+from srr1_jax.model.kernels import SAVED, Heads, Tree
+from srr1_jax.model.kernels.softmax import (
+    attend_chunks,
+    group_heads,
+    matmul,
+    mean_gradient,
+    score_gradients,
+    sees,
+    ungroup_heads,
+)
+from srr1_jax.platform import Platform
+
+Grouped = Float[Array, "blocks kv_heads grouped dim"]
+Queries = Float[Array, "asking heads dim"]
+Keys = Float[Array, "tokens kv_heads dim"]
+
+
+class QueryBlock(NamedTuple):
+    """Where a block's queries stand, and which keys they need. Stacked, it describes a row."""
+
+    queries: Int[Array, "*blocks grouped"]
+    keys: Int[Array, "*blocks chunks chunk"]  # where they stand in the row
+    places: Int[Array, "*blocks chunks chunk"]
+    ends: Int[Array, "*blocks chunks chunk"]
+    chunks: Int[Array, "*blocks"]
+
+
+def _plan(
+    platform: Platform,
+    heads: Heads,
+    asking: Int[Array, " asking"],
+    places: Int[Array, " tokens"],
+    ends: Int[Array, " tokens"],
+) -> QueryBlock:
+    size, chunk = map(math.gcd, (len(asking), len(ends)), platform.tree_block)
+
+    def plan_block(queries: Array) -> QueryBlock:
+        needed = sees(queries, places, ends).any(0)
+        # The rest fill the last chunk, and the mask hides them.
+        keys = jnp.argsort(~needed, stable=True).reshape(-1, chunk)
+        return QueryBlock(
+            jnp.repeat(queries, heads.per_key), keys, places[keys], ends[keys], -(-needed.sum() // chunk)
+        )
+
+    return jax.vmap(plan_block)(asking.reshape(-1, size))
+
+
+def _attend_row(_: Platform, blocks: QueryBlock, queries: Queries, keys: Keys, values: Keys) -> Queries:
+    by_block = queries.reshape(len(blocks.chunks), -1, *queries.shape[1:])
+    attended = _attend(group_heads(by_block, keys.shape[1]), keys, values, blocks)
+    return ungroup_heads(attended, by_block.shape[1]).reshape(queries.shape)
+
+
+def _chunk(keys: Keys, values: Keys, block: QueryBlock, index: Array) -> tuple[Array, Array, Array]:
+    wanted, visible = block.keys[index], sees(block.queries, block.places[index], block.ends[index])[None]
+    return keys[wanted].swapaxes(0, 1), values[wanted].swapaxes(0, 1), visible
+
+
+@jax.custom_vjp
+def _attend(queries: Grouped, keys: Keys, values: Keys, blocks: QueryBlock) -> Grouped:
+    return _forward(queries, keys, values, blocks)[0]
+
+
+def _forward(queries: Grouped, keys: Keys, values: Keys, blocks: QueryBlock) -> tuple[Grouped, tuple]:
+    def attend_block(inputs: tuple) -> tuple[Array, Array]:
+        queries, block = inputs
+        return attend_chunks(queries, lambda index: _chunk(keys, values, block, index), block.chunks)
+
+    attended, log_mass = (checkpoint_name(x, SAVED) for x in jax.lax.map(attend_block, (queries, blocks)))
+    return attended, (queries, keys, values, blocks, attended, log_mass)
+
+
+def _backward(saved: tuple, d_attended: Grouped) -> tuple[Grouped, Keys, Keys, None]:
+    all_queries, keys, values, blocks, attended, all_log_mass = saved
+
+    def add_block(totals: tuple[Array, Array], inputs: tuple) -> tuple[tuple[Array, Array], Array]:
+        queries, block, log_mass, d_out, d_mean = inputs
+
+        def add_chunk(index: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            d_queries, d_keys, d_values = sums
+            chunk, wanted = _chunk(keys, values, block, index), block.keys[index]
+            weights, d_scores = score_gradients(queries, chunk, log_mass, d_out, d_mean)
+            return (
+                d_queries + matmul("hqk,hkd->hqd", d_scores, chunk[0]),
+                d_keys.at[wanted].add(matmul("hqk,hqd->khd", d_scores, queries), unique_indices=True),
+                d_values.at[wanted].add(matmul("hqk,hqd->khd", weights, d_out), unique_indices=True),
+            )
+
+        sums = jax.lax.fori_loop(0, block.chunks, add_chunk, (jnp.zeros(queries.shape, jnp.float32), *totals))
+        return sums[1:], sums[0].astype(queries.dtype)
+
+    zeros = jnp.zeros(keys.shape, jnp.float32)
+    inputs = all_queries, blocks, all_log_mass, d_attended, mean_gradient(attended, d_attended)
+    (d_keys, d_values), d_queries = jax.lax.scan(add_block, (zeros, zeros), inputs)
+    return d_queries, d_keys.astype(keys.dtype), d_values.astype(values.dtype), None
+
+
+_attend.defvjp(_forward, _backward)
+TREE = Tree(_plan, _attend_row)

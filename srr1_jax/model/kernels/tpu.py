@@ -1,0 +1,99 @@
+"""Fused attention for TPUs: JAX's splash kernel for the tree, and its ragged paged kernel for the cache."""
+
+import copy
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
+from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as splash
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Float, Int
+
+from srr1_jax.model.kernels import PAGE, SAVED, Heads, Paged, Tree
+from srr1_jax.model.kernels.softmax import sees
+from srr1_jax.platform import Platform
+
+LANES = 128  # splash takes tokens, and the paged kernel a head, in multiples of this
+BLOCK = 512
+MASKS = ("fwd_mask_info", "dq_mask_info", "dkv_mask_info")
+
+Queries = Float[Array, "asking heads dim"]
+Keys = Float[Array, "tokens kv_heads dim"]
+Pool = tuple[Float[Array, "layers pool page halves lanes"]]  # each KV head's key, and then its value
+New = Float[Array, "new kv_heads dim"]
+Rows = Float[Array, "rows tokens heads dim"]
+
+
+def _padded(x: Array, axis: int, mode: str = "constant") -> Array:
+    return jnp.pad(x, [(0, -size % LANES * (at == axis)) for at, size in enumerate(x.shape)], mode)
+
+
+def _marked(kernel: Any, dynamic: bool | None) -> Any:
+    """Splash keeps this flag among its arrays, where tracing would make it one, and then branches on it."""
+    kernel = copy.copy(kernel)
+    for name in MASKS:
+        setattr(kernel, name, getattr(kernel, name)._replace(is_dynamic_mask=dynamic))
+    return kernel
+
+
+def _plan_tree(
+    platform: Platform,
+    _: Heads,
+    asking: Int[Array, " asking"],
+    places: Int[Array, " tokens"],
+    ends: Int[Array, " tokens"],
+) -> Any:
+    # A padding query repeats the last, since one that saw nothing would divide by zero.
+    mask = sees(_padded(asking, 0, "edge"), _padded(places, 0), _padded(ends, 0))
+    kernel = splash.make_splash_mha_single_device(
+        mask[None],
+        block_sizes=splash.BlockSizes(*[math.gcd(BLOCK, *mask.shape)] * 8),
+        residual_checkpoint_name=SAVED,
+        interpret=platform.interpreted,
+    )
+    return _marked(kernel, None)
+
+
+def _attend_tree(_: Platform, kernel: Any, queries: Queries, keys: Keys, values: Keys) -> Queries:
+    scaled = (queries.astype(jnp.float32) * queries.shape[-1] ** -0.5).astype(queries.dtype)
+    attended = _marked(kernel, True)(*(_padded(x, 0).swapaxes(0, 1) for x in (scaled, keys, values)))
+    return attended.swapaxes(0, 1)[: len(queries)]
+
+
+def _shapes(layers: int, pages: int, heads: Heads) -> list[tuple[int, ...]]:
+    return [(layers, pages, PAGE, 2 * heads.keys, -(-heads.dim // LANES) * LANES)]
+
+
+def _write(
+    pool: Pool, layer: Any, pages: Int[Array, " new"], offsets: Int[Array, " new"], keys: New, values: New
+) -> Pool:
+    both = _padded(jnp.stack([keys, values], 2).reshape(len(keys), -1, keys.shape[2]), 2)
+    return (pool[0].at[layer, pages, offsets].set(both, mode="drop"),)
+
+
+def _plan_pages(
+    _: Platform, __: Heads, tables: Int[Array, "rows pages"], lengths: Int[Array, "rows tokens"]
+) -> tuple[Array, Array]:
+    """The kernel puts a row's queries at the end of its keys, so a short row is taken as if it were full."""
+    return tables, jnp.maximum(lengths[:, 0] - 1, 0) + lengths.shape[1]
+
+
+def _attend_pages(_: Platform, plan: tuple[Array, Array], pool: Pool, layer: Any, queries: Rows) -> Rows:
+    (tables, lengths), (rows, tokens, heads, dim), pages = plan, queries.shape, pool[0].shape[1]
+    attended = ragged_paged_attention(
+        _padded(queries.reshape(-1, heads, dim), 2),
+        pool[0].reshape(-1, *pool[0].shape[2:]),
+        lengths,
+        jnp.pad(tables, ((0, 0), (0, -(-(tokens - 1) // PAGE)))) + layer * pages,
+        tokens * jnp.arange(rows + 1),
+        jnp.full(1, rows, jnp.int32),
+        sm_scale=dim**-0.5,
+        num_kv_pages_per_block=16,
+        num_queries_per_block=32 if tokens > 1 else 8,
+    )
+    return attended[..., :dim].reshape(queries.shape)
+
+
+TREE = Tree(_plan_tree, _attend_tree)
+PAGED = Paged(_shapes, PartitionSpec(None, None, None, "tensor"), _write, _plan_pages, _attend_pages)

@@ -1,0 +1,141 @@
+"""Every choice that differs between CPUs, GPUs and TPUs, as one value. A test can pick any of them on a CPU."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from types import MethodType
+from typing import Any, Literal
+
+import jax
+
+Options = tuple[tuple[str, Any], ...]  # for XLA
+
+
+@dataclass(frozen=True)
+class Platform:
+    name: Literal["cpu", "gpu", "tpu"]
+    dtype: str  # what `model.dtype=auto` means
+    kernels: Literal["plain", "triton", "tpu"]  # a module of `model/kernels`
+    interpreted: bool  # a CPU runs the fused kernels' code in an interpreter
+    orders_matmuls: bool  # whether the order of a matmul's operands is worth choosing
+    # Whether taking a layer out of a stack copies it. If so, layers are held apart wherever memory allows.
+    unrolls: bool
+    shares_cache: bool  # whether several hosts can use the default compilation cache
+
+    # The update
+    row_tokens: tuple[int, ...]  # the sizes of a row to choose from, the fastest first
+    update_share: float  # of a device's memory, at which sizes that are left open aim
+    logit_chunk: int  # scored tokens at a time
+    tree_block: tuple[int, int]  # queries and keys at a time, in plain attention
+    pins_layouts: bool  # whether gradients are held row-major after a collective
+    update_options: Options
+
+    # The sampler
+    most_slots: int
+    decode_sizes: tuple[int, ...]  # smaller batches for the tail of a rollout
+    prefill_sizes: tuple[int, ...]  # in pieces
+    prefill_filled: float  # the share of a size that must be in use for it to be chosen
+    mixes: bool  # whether slots decode inside prefill batches
+    band_slots: int  # in plain attention, slots that attend together and so read a shared prefix once
+    page_chunk: int  # and the keys that they take at a time
+    bands_at_once: bool
+    prefill_options: Options
+    decode_options: Options
+
+    def with_kernels(self, setting: str) -> "Platform":
+        """For a value of `model.kernels`."""
+        fused: Any = "tpu" if self.name == "tpu" else "triton"
+        return replace(self, kernels={"auto": self.kernels, "fused": fused, "plain": "plain"}[setting])
+
+
+WIDE_VECTORS = (("xla_cpu_prefer_vector_width", 512),)  # with AVX-512, `exp` takes half as long
+# XLA's own rematerialisation counts the donated cache twice, warns, and may recompute for nothing.
+NO_REMAT = (("xla_disable_hlo_passes", "rematerialization"),)
+# XLA would join matmuls that share an input, and copy their weights together at every call.
+NO_MERGING = (("xla_gpu_dot_merger_threshold_mb", 0),)
+
+CPU = Platform(
+    name="cpu",
+    dtype="float32",
+    kernels="plain",
+    interpreted=True,
+    orders_matmuls=True,
+    unrolls=False,
+    shares_cache=True,
+    row_tokens=(6144, 4096, 2048),
+    update_share=0.8,
+    logit_chunk=128,
+    tree_block=(128, 256),  # what stays in the cache
+    pins_layouts=False,
+    update_options=WIDE_VECTORS,
+    most_slots=32,
+    decode_sizes=(1, 4, 8, 16),
+    prefill_sizes=(1, 4, 16),
+    prefill_filled=0.75,
+    mixes=False,
+    band_slots=2,  # each slot is multiplied with all the band's keys, which a CPU cannot hide behind its reads
+    page_chunk=256,
+    bands_at_once=False,
+    prefill_options=WIDE_VECTORS,
+    decode_options=(),
+)
+GPU = Platform(
+    name="gpu",
+    dtype="bfloat16",
+    kernels="triton",
+    interpreted=False,
+    orders_matmuls=False,
+    unrolls=True,
+    # Only the first host writes it, yet hosts tune kernels together: one that found a program in its own
+    # cache would leave the others waiting.
+    shares_cache=False,
+    row_tokens=(6144, 4096, 2048),
+    update_share=0.85,
+    logit_chunk=512,
+    tree_block=(512, 1024),
+    pins_layouts=True,
+    update_options=(("xla_gpu_enable_latency_hiding_scheduler", True), *NO_MERGING),
+    most_slots=256,
+    decode_sizes=(32, 64, 128),
+    prefill_sizes=(8, 16, 32, 64),
+    prefill_filled=1.0,
+    mixes=True,
+    band_slots=8,
+    page_chunk=1024,
+    bands_at_once=True,
+    prefill_options=NO_REMAT + NO_MERGING,
+    decode_options=NO_REMAT + NO_MERGING,
+)
+TPU = replace(
+    GPU,
+    name="tpu",
+    kernels="tpu",
+    update_share=0.8,
+    unrolls=False,
+    shares_cache=True,
+    pins_layouts=False,
+    update_options=(),
+    prefill_options=(),
+    decode_options=(),
+)
+PLATFORMS: dict[str, Platform] = {platform.name: platform for platform in (CPU, GPU, TPU)}
+
+
+def platform_of(device: Any) -> Platform:
+    return PLATFORMS[device.platform]
+
+
+def program(options: str, **settings: Any) -> Callable[[Callable], Any]:
+    """Makes a method a jitted program, compiled with that field of `self.platform`.
+
+    `self` is frozen and fixes the program, so equal objects share one.
+    """
+
+    def decorate(method: Callable) -> Any:
+        def jitted(self: Any) -> Any:
+            chosen = dict(getattr(self.platform, options))
+            return jax.jit(MethodType(method, self), compiler_options=chosen, **settings)
+
+        return property(cache(jitted), doc=method.__doc__)
+
+    return decorate
