@@ -2,18 +2,25 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: quickstart install test test-large lint
+.PHONY: quickstart install test test-large test-accelerators check-accelerator lint
 
 quickstart: install
-	$(BIN)/python run.py --config configs/quickstart.py
+	JAX_PLATFORMS=$${JAX_PLATFORMS:-cpu} $(BIN)/python run.py --config configs/quickstart.py
 
 install: .venv/installed
 
 test: .venv/installed-for-tests
-	$(BIN)/pytest -m "not large"
+	$(BIN)/pytest -n 2 --dist loadfile -m "not large and not accelerators"
 
 test-large: .venv/installed-for-tests
 	$(BIN)/pytest -m large
+
+test-accelerators: .venv/installed-with-cuda
+	$(BIN)/pytest -m accelerators
+
+# Installs nothing: it takes .venv as it is or, without one, the Python at hand.
+check-accelerator:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/accelerator/check.py
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check .
@@ -30,3 +37,7 @@ $(BIN)/pip:
 .venv/installed-for-tests: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable ".[test]"
 	touch $@ .venv/installed
+
+.venv/installed-with-cuda: .venv/installed-for-tests
+	$(INSTALL) --editable ".[cuda]"
+	touch $@

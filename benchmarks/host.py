@@ -10,7 +10,7 @@ from srr1_jax.config import load_config
 from srr1_jax.evaluation.records import recorder
 from srr1_jax.model.folder import ModelFiles
 from srr1_jax.runtime import Runtime
-from srr1_jax.training.tree import pack
+from srr1_jax.training.tree import branches_of, pack
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -33,7 +33,7 @@ if __name__ == "__main__":
     records = list(map(recorder(config, config.rollout.temperature), episodes))
     scored = time.perf_counter()
     turns = [turn for episode in episodes for turn in episode.turns]
-    batches = pack(turns, runtime.sizes.row_tokens, config.agent.max_tokens, devices=4)
+    batches = pack(branches_of(turns), runtime.sizes.row_tokens, config.agent.max_tokens, devices=4)
     result = {
         "episodes": len(records),
         "row_tokens": sum(rows.tokens.size for rows in batches),

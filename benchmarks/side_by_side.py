@@ -151,7 +151,7 @@ def measure(options: argparse.Namespace) -> tuple[Figures, dict[str, str]]:
 
     precision = [f"--dtype={options.dtype}", *["--random-weights"] * options.random_weights]
     step = [sys.executable, HERE / "step.py", options.file, f"--model={options.model}", *precision]
-    step += [f"--groups={options.groups}", f"--first={options.first}"]
+    step += [f"--groups={options.groups}", f"--first={options.first}", "--kl-share=1"]  # the peers' very work
     with tempfile.TemporaryDirectory() as scratch:
         execute(*step, "--save-turns", turns := Path(scratch, "turns.json"))
         for name in options.peers:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import resource
 import sys
 from collections.abc import Sequence
@@ -9,12 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from flops import matmul_rate, update_flops
 from replay import Replay, Workload
 
 from srr1_jax.agents import scorer
 from srr1_jax.config import Config, load_config
+from srr1_jax.devices import matmul_rate
 from srr1_jax.episode import Episode
 from srr1_jax.errors import UserError
 from srr1_jax.huge_pages import restart_with_huge_pages
@@ -63,7 +63,7 @@ def peak_gib() -> float:
             * (1 if sys.platform == "darwin" else 1024)
             / GIB
         )
-    return device.memory_stats()["peak_bytes_in_use"] / GIB
+    return (device.memory_stats() or {}).get("peak_bytes_in_use", math.nan) / GIB
 
 
 def time_step(phases: Phases, workload: Workload) -> dict[str, float]:
@@ -76,7 +76,7 @@ def time_step(phases: Phases, workload: Workload) -> dict[str, float]:
 
     jax.monitoring.register_event_duration_secs_listener(note)
     for step in (1, 2):
-        warmed = len(compiling)
+        warmed, flops = len(compiling), phases.learner.flops
         metrics = phases.rl(list(workload.groups), step, lambda _: None).metrics
         print(f"step {step}: {json.dumps(metrics)}", file=sys.stderr)
     if len(compiling) > warmed:
@@ -86,6 +86,7 @@ def time_step(phases: Phases, workload: Workload) -> dict[str, float]:
         "update_s": metrics["update_seconds"],
         "compile_s": sum(compiling),
         "peak_gib": peak_gib(),
+        "update_tflop": (phases.learner.flops - flops) / 1e12,
     }
 
 
@@ -97,6 +98,7 @@ def main(arguments: argparse.Namespace) -> None:
         "train.batch": len(workload.groups),
         "train.group": workload.group_size,
         "loss.documents": arguments.documents,
+        "loss.kl_share": arguments.kl_share,
     }
     config = load_config(None, settings)
     runtime = Runtime.start(config, ModelFiles.read(config.model.path), training=not arguments.save_turns)
@@ -112,13 +114,10 @@ def main(arguments: argparse.Namespace) -> None:
     )
     learner = Learner(config, runtime, trained, frozen)
     if config.loss.beta:
-        learner.reference = {
-            name: jnp.array(w, runtime.sizes.dtype, copy=True) for name, w in trained.items()
-        }
+        learner.fix_reference()
     result = time_step(Phases(config, workload.prompt, runtime, replay.retriever, replay, learner), workload)
-    turns = [turn for group in groups for episode in group for turn in episode.turns]
-    result["update_tflop"] = update_flops(turns, runtime.architecture, config.loss) / 1e12
-    result["matmul_tflops"] = matmul_rate(runtime.sizes.dtype) / 1e12
+    rate = matmul_rate(jax.local_devices()[0], runtime.sizes.dtype)
+    result["matmul_tflops"] = rate * (1 if jax.default_backend() == "cpu" else jax.device_count()) / 1e12
     print(json.dumps({name: round(value, 4) for name, value in result.items()}))
 
 
@@ -129,6 +128,7 @@ if __name__ == "__main__":
     parser.add_argument("--groups", type=int, default=1)
     parser.add_argument("--first", type=int, default=0, help="the first group to take")
     parser.add_argument("--documents", choices=["masked", "blocked"], default="masked")
+    parser.add_argument("--kl-share", type=float, help="1 for the whole KL term, which the peers compute")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--random-weights", action="store_true", help="read only the config and tokenizer")
     parser.add_argument("--dtype", choices=["auto", "float32", "bfloat16"], default="auto")

@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+
+from srr1_jax.platform import platform_of
 
 
 class Rates(NamedTuple):
@@ -88,12 +91,18 @@ def rates_of(device: Any) -> Rates:
     """The rates of a device at hand: from the tables if it is in them, and else measured."""
     if known := known_device(device):
         return known.rates
-    size, dtype = (1024, jnp.float32) if device.platform == "cpu" else (8192, jnp.bfloat16)
-    with jax.default_device(device):
-        square, long = jnp.ones((size, size), dtype), jnp.ones(2**23 if size == 1024 else 2**27, jnp.float32)
-    matmul = 2 * size**3 / _fastest(jax.jit(jnp.matmul), square, square)
+    on_cpu = device.platform == "cpu"
+    matmul = matmul_rate(device, platform_of(device).dtype)
+    long = jax.device_put(np.ones(2**23 if on_cpu else 2**27, np.float32), device)
     memory = 2 * long.nbytes / _fastest(jax.jit(jnp.negative), long)
-    return Rates(matmul, matmul, matmul / 2, memory, memory if device.platform == "cpu" else 15e9)
+    return Rates(matmul, matmul, matmul / 2, memory, memory if on_cpu else 15e9)
+
+
+def matmul_rate(device: Any, dtype: Any) -> float:
+    """FLOP/s in the best of some large square products."""
+    size = 1536 if device.platform == "cpu" else 8192
+    square = jax.device_put(np.random.default_rng(0).random((size, size), np.float32), device).astype(dtype)
+    return 2 * size**3 / _fastest(jax.jit(jnp.matmul), square, square)
 
 
 def _fastest(function: Any, *arguments: Any) -> float:

@@ -61,6 +61,6 @@ def check_disk(config: Config, model: Architecture, warm_done: int, rl_done: int
     needed += weights * max(1, 2 - held[BEST]) if config.eval.every and saves else 0
     if needed > (free := shutil.disk_usage(path).free):
         raise UserError(
-            f"the checkpoints need {needed / GIB:,.1f} GiB more in {path}, whose disk has {free / GIB:,.1f} GiB "
+            f"the checkpoints need {needed / GIB:,.1f} GiB in {path}, whose disk has {free / GIB:,.1f} GiB "
             "free: make room, use a larger disk or a gs:// workdir, or lower checkpoint.keep"
         )

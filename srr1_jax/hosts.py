@@ -51,7 +51,7 @@ def hide_accelerators() -> None:
 
 
 def unused_accelerator(root: Path = Path("/")) -> str | None:
-    """What JAX would need to use this machine's GPU or TPU, if it has one. With no driver, only PCI shows it."""
+    """What JAX would need to use this machine's GPU or TPU, if any. With no driver, only PCI shows it."""
     cards = [
         [(folder / field).read_text().strip() for field in ("vendor", "class", "device")]
         for folder in root.glob("sys/bus/pci/devices/*")

@@ -143,7 +143,7 @@ class Estimate:
         return self._fit_sampler(self._fit_update(Sizes(jnp.dtype(dtype), 1, longest, 32, True, False)))
 
     def _fit_update(self, base: Sizes) -> Sizes:
-        """Gathering weights for each micro-batch costs most. Short rows repeat more ancestors than remat costs."""
+        """Gathering weights for each micro-batch costs most, then very short rows, then remat."""
         train, platform = self.config.train, self.hardware.platform
         # A frozen base that is whole on each device is also the sampler's, if both split it alike.
         lora, shared = self.architecture.lora_rank, self._mesh["tensor"] == self.config.rollout.tensor
@@ -181,9 +181,10 @@ class Estimate:
         peak, hardware = self.peak(sizes), self.hardware
         if peak > hardware.usable_bytes:
             raise UserError(
-                f"this needs about {peak / GIB:.1f} GiB on each of {hardware.devices} {hardware.platform.name} "
-                f"device(s), which have {hardware.usable_bytes / GIB:.1f} GiB to use: add devices, set "
-                "model.lora_rank or rollout.tensor, or lower agent.max_tokens; `plan` shows the details"
+                f"this needs about {peak / GIB:.1f} GiB on each of {hardware.devices} "
+                f"{hardware.platform.name} device(s), which have {hardware.usable_bytes / GIB:.1f} GiB to "
+                "use: add devices, set model.lora_rank or rollout.tensor, or lower agent.max_tokens; `plan` "
+                "shows the details"
             )
 
     @property
@@ -238,7 +239,7 @@ class Estimate:
         logits = model.vocabulary // ways * self.hardware.platform.logit_chunk
         trains, gathers = not model.lora_rank, not sizes.whole
 
-        # First the tail is differentiated, whole along fsdp: float32 sums, and a chunk's gradient of the head.
+        # First the tail is differentiated, whole along fsdp: float32 sums, and a chunk's for the head.
         tail = (
             trains * (4 * (weights + head) + width * head) + gathers * width * (weights + head) + 8 * logits
         )

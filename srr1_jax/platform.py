@@ -1,4 +1,4 @@
-"""Every choice that differs between CPUs, GPUs and TPUs, as one value. A test can pick any of them on a CPU."""
+"""Every choice that differs between CPUs, GPUs and TPUs, as one value that a test can pick on a CPU."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -33,6 +33,7 @@ class Platform:
     # The sampler
     most_slots: int
     decode_sizes: tuple[int, ...]  # smaller batches for the tail of a rollout
+    piece: int  # tokens in a row of a prefill; a request leaves half of one unused
     prefill_sizes: tuple[int, ...]  # in pieces
     prefill_filled: float  # the share of a size that must be in use for it to be chosen
     mixes: bool  # whether slots decode inside prefill batches
@@ -53,6 +54,11 @@ WIDE_VECTORS = (("xla_cpu_prefer_vector_width", 512),)  # with AVX-512, `exp` ta
 NO_REMAT = (("xla_disable_hlo_passes", "rematerialization"),)
 # XLA would join matmuls that share an input, and copy their weights together at every call.
 NO_MERGING = (("xla_gpu_dot_merger_threshold_mb", 0),)
+# Gradients cross the mesh beside other work, as much of it as XLA's cost model says that they need.
+OVERLAP = (
+    ("xla_gpu_enable_latency_hiding_scheduler", True),
+    ("xla_gpu_enable_analytical_latency_estimator", True),
+)
 
 CPU = Platform(
     name="cpu",
@@ -70,10 +76,11 @@ CPU = Platform(
     update_options=WIDE_VECTORS,
     most_slots=32,
     decode_sizes=(1, 4, 8, 16),
+    piece=32,
     prefill_sizes=(1, 4, 16),
     prefill_filled=0.75,
     mixes=False,
-    band_slots=2,  # each slot is multiplied with all the band's keys, which a CPU cannot hide behind its reads
+    band_slots=2,  # each slot meets all the band's keys, which a CPU cannot hide behind its reads
     page_chunk=256,
     bands_at_once=False,
     prefill_options=WIDE_VECTORS,
@@ -94,10 +101,11 @@ GPU = Platform(
     logit_chunk=512,
     tree_block=(512, 1024),
     pins_layouts=True,
-    update_options=(("xla_gpu_enable_latency_hiding_scheduler", True), *NO_MERGING),
+    update_options=OVERLAP + NO_MERGING,
     most_slots=256,
     decode_sizes=(32, 64, 128),
-    prefill_sizes=(8, 16, 32, 64),
+    piece=16,
+    prefill_sizes=(16, 32, 64, 128),
     prefill_filled=1.0,
     mixes=True,
     band_slots=8,

@@ -34,13 +34,18 @@ def snapshot(folder):
     }
 
 
-def start(arguments, devices=1, **environment):
-    environment = (
-        os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": str(ROOT / "tests")} | environment
-    )
+def environment(devices, **changes):
+    return os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": str(ROOT / "tests")} | changes
+
+
+def start(arguments, devices=1, **changes):
     command = [sys.executable, str(ROOT / "run.py"), *map(str, arguments)]
     return subprocess.Popen(
-        command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        command,
+        env=environment(devices, **changes),
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
     )
 
 

@@ -7,10 +7,8 @@ import jax
 import numpy as np
 import pytest
 import tiny
-import torch
 
 from srr1_jax.episode import Episode, Question, Turn
-from srr1_jax.model.weights import export_weights
 from srr1_jax.rollout import sampler
 from srr1_jax.training.tree import row_sizes
 
@@ -24,18 +22,9 @@ def play(stack, questions=QUESTIONS[:3], at=1, method="tiny:EDITOR", prompt="Sea
     return stack.play(groups, **sampling)
 
 
-def exported(stack, folder):
-    folder.mkdir()
-    runtime, weights = stack.runtime, stack.learner.weights
-    export_weights(
-        folder, runtime.files, runtime.architecture, lambda name: np.asarray(weights[name]), "float32"
-    )
-    return tiny.torch_model(folder)
-
-
 @pytest.fixture
 def on(untrained, use_platform, use_devices):
-    """Builds a stack with a platform's choices. A GPU's include the fused kernels, which must pass their check."""
+    """Builds a stack with a platform's choices. A GPU's fused kernels must pass their check."""
 
     def build(platform, changes={}, retriever=None):  # noqa: B006
         use_platform(platform)
@@ -73,7 +62,7 @@ def test_sampler_trainer_and_transformers_agree_also_after_an_update(on, tmp_pat
     before = None
     for number in range(2):
         episodes = play(stack, prompt=prompt, temperature=0.7, top_p=0.9)
-        model, size = exported(stack, tmp_path / str(number)), stack.runtime.tokenizer.size
+        model, size = tiny.exported(stack, tmp_path / str(number)), stack.runtime.tokenizer.size
         expected = tiny.torch_logprobs(model, tiny.turns_of(episodes), size, 0.7).detach().numpy()
         assert all(len(episode.turns) == 4 for episode in episodes)
         np.testing.assert_allclose(tiny.sampler_logprobs(episodes), expected, atol=1e-3)
@@ -106,11 +95,8 @@ def per_turn(world, random_model):
     for length in (1, 3, 7, 20):
         turn = Turn(episodes[0].turns[0].context, np.arange(length, dtype=np.int32), np.zeros(length))
         episodes.append(Episode(QUESTIONS[0], "", turns=[turn]))
-    advantages, model = np.linspace(-1, 2, len(episodes)), tiny.torch_model(random_model)
-    for episode, advantage in zip(episodes, advantages, strict=True):
-        logprobs = tiny.torch_logprobs(model, episode.turns, stack.runtime.tokenizer.size)
-        (-advantage * torch.exp(logprobs - logprobs.detach()).mean() / len(episodes)).backward()
-    return episodes, advantages, tiny.torch_gradient(model)
+    advantages, size = np.linspace(-1, 2, len(episodes)), stack.runtime.tokenizer.size
+    return episodes, advantages, tiny.per_turn_gradient(random_model, episodes, advantages, size)
 
 
 @pytest.mark.parametrize(
@@ -230,6 +216,6 @@ def test_shapes_come_from_a_short_list_and_each_compiles_once(on, monkeypatch, p
         stack.learner.update([batch], 1e-4 * at)
         shapes |= {rows.tokens.shape[1] for rows in batch.rows.micro_batches}
     assert shapes <= set(row_sizes(256, 256))
-    listed = {"cpu": ({1, 4, 16}, {1, 4, 8, 16, 20}), "gpu": ({8, 16, 32, 64}, {32, 40})}[platform]
+    listed = {"cpu": ({1, 4, 16}, {1, 4, 8, 16, 20}), "gpu": ({16, 32, 64, 128}, {32, 40})}[platform]
     assert prefills <= listed[0] and decodes <= listed[1]
     assert [program._cache_size() for program in programs] == [len(prefills), len(decodes), len(shapes), 1]

@@ -13,7 +13,7 @@ from srr1_jax.agents import Method, srr1
 from srr1_jax.config import load_config
 from srr1_jax.episode import Passage
 from srr1_jax.model.folder import ModelFiles
-from srr1_jax.model.weights import load_weights
+from srr1_jax.model.weights import export_weights, load_weights
 from srr1_jax.rollout.rollouts import Rollouts
 from srr1_jax.runtime import Runtime
 from srr1_jax.training.learner import Learner
@@ -198,6 +198,24 @@ def torch_gradient(model):
     for name, weight in model.named_parameters():
         found.setdefault(re.sub(r"^model\.|\d+\.", "", name), []).append(weight.grad.numpy())
     return {name: np.stack(each) if name.startswith("layers.") else each[0] for name, each in found.items()}
+
+
+def per_turn_gradient(folder, episodes, advantages, size):
+    """Of the loss at its first update, through `transformers`."""
+    model = torch_model(folder)
+    for episode, advantage in zip(episodes, advantages, strict=True):
+        logprobs = torch_logprobs(model, episode.turns, size)
+        (-advantage * (logprobs - logprobs.detach()).exp().mean() / len(episodes)).backward()
+    return torch_gradient(model)
+
+
+def exported(stack, folder):
+    folder.mkdir()
+    runtime, weights = stack.runtime, stack.learner.weights
+    export_weights(
+        folder, runtime.files, runtime.architecture, lambda name: np.asarray(weights[name]), "float32"
+    )
+    return torch_model(folder)
 
 
 def turns_of(episodes):

@@ -101,7 +101,7 @@ class Architecture:
         return sum(math.prod(shapes[name]) for name in names)
 
     def flops(self, tokens: float, pairs: float, scored: float) -> float:
-        """Of a forward pass: over `tokens` whose queries meet `pairs` keys, with logits for `scored` of them."""
+        """Of a forward pass over `tokens` whose queries meet `pairs` keys, with `scored` rows of logits."""
         attention = self.embed * self.head_dim * (self.heads + 2 * self.kv_heads)
         rest = self.embed * (self.heads * self.head_dim + 3 * self.mlp)  # which the last layer mostly skips
         trunk = tokens * (self.layers * (attention + rest) - rest)

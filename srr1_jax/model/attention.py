@@ -1,4 +1,4 @@
-"""Attention on a mesh, over a tree or over a paged cache. Each device runs its platform's kernel on its own."""
+"""Attention on a mesh, over a tree or over a paged cache. Each device runs its platform's kernel alone."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -63,7 +63,7 @@ class Attention:
         """A function of (cache, layer, queries, keys, values) that writes the live tokens, and then attends.
 
         Tokens are flat. Each view cuts the first of them into rows, and no token is live in two views. So 40
-        slots can ride in a batch of eight 32-token pieces: as 40 rows of 1, while its first two rows are idle.
+        slots can ride in a batch of 16-token pieces: as 40 rows of 1, while its first three rows are idle.
         All tokens are written before any attends, so one call can hold consecutive pieces of one sequence.
         """
         _, paged = kernels_of(self.platform)

@@ -15,7 +15,7 @@ from srr1_jax.model.kernels import PAGE, Heads
 from srr1_jax.model.sharding import MESH_AXES, zeros_like
 from srr1_jax.platform import Platform
 
-TOKENS, PIECE = 256, 32
+TOKENS = 256
 TOLERANCES = {"float32": 1e-3, "bfloat16": 5e-2}  # of a result's largest entry
 
 
@@ -59,7 +59,9 @@ def over_a_cache(attention: Attention) -> list[np.ndarray]:
 
     def run(cache: tuple, *inputs: jax.Array) -> tuple:
         every, layer = np.arange(TOKENS), jnp.int32(1)
-        read, cache = attention.over_cache(sequences(every.reshape(-1, PIECE)))(cache, layer, *inputs)
+        read, cache = attention.over_cache(sequences(every.reshape(-1, attention.platform.piece)))(
+            cache, layer, *inputs
+        )
         return read, attention.over_cache(sequences(every[::9, None]))(
             cache, layer, *(x[::9] for x in inputs)
         )[0]

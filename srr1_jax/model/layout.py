@@ -19,7 +19,7 @@ from srr1_jax.platform import CPU, Platform
 def abstract_weights(
     architecture: Architecture, mesh: Any, dtype: Any, *, gathered: bool = False, unrolled: bool = False
 ) -> Weights:
-    """Shapes, types and shardings. If `unrolled`, a stacked weight is a tuple with an array for each layer."""
+    """Shapes, types and shardings. If `unrolled`, a stacked weight is a tuple of its layers."""
     weights: Weights = {}
     for name, shape in architecture.shapes().items():
         apart = unrolled and is_stacked(name)
@@ -94,11 +94,14 @@ def copy_to_replicas(
     """From the training `mesh` to each of this host's replicas. Every host calls this together."""
     devices = by_host(list(mesh.devices.flat))
     everywhere = Mesh(np.reshape(devices, (-1, 1, replicas[0].size)), MESH_AXES)
-    wanted, spread = sampler_weights(architecture, platform, everywhere, dtype), {}
+    in_order = Mesh(np.reshape(devices, mesh.devices.shape), MESH_AXES)
+    wanted = sampler_weights(architecture, platform, everywhere, dtype)
+    spread: Weights = {}
     for name, weight in weights.items():
-        if devices != list(mesh.devices.flat):  # a TPU's mesh follows its links, and a program has one order
-            in_order = Mesh(np.reshape(devices, mesh.devices.shape), MESH_AXES)
-            weight = jax.device_put(weight, NamedSharding(in_order, weight.sharding.spec))
+        if in_order != mesh:  # a TPU's mesh follows its links, and a program has only one order of devices
+            weight = jax.tree.map(
+                lambda x: jax.device_put(x, NamedSharding(in_order, x.sharding.spec)), weight
+            )
         spread |= convert({name: weight}, wanted)
     return [
         jax.tree.map(_local_part, spread, sampler_weights(architecture, platform, own, dtype))

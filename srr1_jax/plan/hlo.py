@@ -89,7 +89,7 @@ class Operation:
             return sum(_read(each) for each in inside if each.code == "parameter") + _written(inside[-1])
         if self.code == "custom-call":
             results = [result for result in self.results if result.bits > 8]  # not its workspace
-            return sum(each.bytes for each in [*self.operands, *results])
+            return sum(each.bytes for each in self.operands) + sum(each.bytes for each in results)
         return sum(_taken(operand, self) for operand in self.operands) + _written(self)
 
     def _find(self, pattern: str) -> str:

@@ -12,7 +12,7 @@ from srr1_jax.model.architecture import Architecture, Weights
 from srr1_jax.model.layout import abstract_weights, only, sampler_weights, working_weights
 from srr1_jax.model.sharding import ROW_AXES, mesh_rows
 from srr1_jax.platform import Platform
-from srr1_jax.rollout.sampler import PIECE, Sampler, Sampling
+from srr1_jax.rollout.sampler import Sampler, Sampling
 from srr1_jax.rollout.stops import STATES
 from srr1_jax.training.learner import abstract_optimiser
 from srr1_jax.training.loss import Signals
@@ -60,7 +60,9 @@ class Programs:
         sampler, (*held, sampling) = self.sampler, self._sampler_arguments()
         riders = sampler.empty_slots(sampler.riders(rows)) if sampler.platform.mixes else None
         arguments = *held, sampler.empty_pieces(rows), riders, sampling
-        return Program(f"prefill, {rows * PIECE} tokens", "rollout", sampler.prefill, arguments)
+        return Program(
+            f"prefill, {rows * sampler.platform.piece} tokens", "rollout", sampler.prefill, arguments
+        )
 
     def _decode(self, slots: int) -> Program:
         *held, sampling = self._sampler_arguments()

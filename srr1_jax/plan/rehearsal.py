@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from srr1_jax.episode import Episode
+from srr1_jax.model.sharding import mesh_rows
 from srr1_jax.plan import work
 from srr1_jax.plan.episodes import replay
 from srr1_jax.plan.programs import Programs
@@ -14,7 +15,6 @@ from srr1_jax.plan.roofline import WAIT, Event
 from srr1_jax.rollout.driver import Driver
 from srr1_jax.rollout.engine import Engine
 from srr1_jax.rollout.sampler import Drawn, Pieces, Sampler, Slots
-from srr1_jax.model.sharding import mesh_rows
 from srr1_jax.training.batch import Packed, make_batch
 from srr1_jax.training.loss import kl_weights
 
@@ -93,7 +93,7 @@ def update(programs: Programs, groups: Sequence[Sequence[Episode]]) -> list[Even
         episodes = [episode for index in part for episode in groups[index]]
         weights = kl_weights(len(episodes), config.loss, config.seed, 1)
         sizes = trainer.sizes.row_tokens, mesh_rows(trainer.mesh)
-        batch = make_batch(config, *sizes, episodes, [1.0] * len(episodes), 1.0, weights)
+        batch = make_batch(config, *sizes, episodes, [1.0] * len(episodes), 1.0, weights.tolist())
         packed = [batch.rows] if batch.kl_rows is batch.rows else [batch.rows, batch.kl_rows]
         events.append(PACKED * sum(rows.tokens.size for each in packed for rows in each.micro_batches))
         for each in [batch.kl_rows] + [batch.rows] * (number > 0) * (1 + (config.loss.ratio == "sequence")):

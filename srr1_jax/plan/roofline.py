@@ -1,6 +1,6 @@
 """Seconds from counts. A kernel takes as long as its FLOPs or its bytes need, at a device's fixed rates."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -30,8 +30,8 @@ class Work:
     loops: Mapping[str, float] = field(default_factory=dict)  # turns of each of LOOPS, in all
     kernels: Mapping[str, Load] = field(default_factory=dict)  # for each place that calls a fused kernel
     # For when there is no compiled program:
-    matmuls: Load = Load()
-    attention: Load = Load()
+    matmuls: Load = field(default_factory=Load)
+    attention: Load = field(default_factory=Load)
     elementwise_bytes: float = 0
     exchanged_bytes: float = 0
 
@@ -45,7 +45,7 @@ class Profile:
 
     def __init__(self, operations: list[Operation], rates: Rates, devices: int) -> None:
         self._rates, self._devices = rates, devices
-        self.parts: dict[str, Counter] = defaultdict(Counter)
+        self.parts: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
         self._own_kernels: list[tuple[list[str], int]] = []
         self._add(operations, ONCE, 1)
 
@@ -53,7 +53,7 @@ class Profile:
         """`scale` stands for the same program on rows that are that much longer."""
         turns = {ONCE: scale, **work.loops}
         turns["attention"] = scale * turns.get("attention", 0)
-        total = CALL + sum(turns.get(loop, 0) * part.total() for loop, part in self.parts.items())
+        total = CALL + sum(turns.get(loop, 0) * sum(part.values()) for loop, part in self.parts.items())
         for name, load in work.kernels.items():
             places = sum(times for scopes, times in self._own_kernels if name in scopes)
             total += places * load.seconds(self._rates.attention, self._rates)

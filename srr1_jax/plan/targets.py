@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 from string import Template
+from typing import Any
 
 from srr1_jax.devices import CARDS, CHIPS, Card, Rates
 from srr1_jax.errors import UserError, expecting
@@ -61,7 +62,7 @@ def read_card(path: str) -> Card:
         like = stated.pop("like", None)
         if like is not None and like not in CARDS:
             raise ValueError(f"`like` must be one of {', '.join(CARDS)}")
-        fields = CARDS[like]._asdict() if like else {"name": "GPU"}
+        fields: dict[str, Any] = CARDS[like]._asdict() if like else {"name": "GPU"}
         if stated.keys() & {"tflops", "gb_per_second"}:
             fields["sustained"] = None
         if "capability" in stated:

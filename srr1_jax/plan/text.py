@@ -54,7 +54,7 @@ def _times(plan: dict[str, Any]) -> list[str]:
         f"  A step    {plan['step_seconds']:,.0f} s: rollouts {plan['rollout_seconds']:,.0f} and the update "
         f"{plan['update_seconds']:,.0f}",
         f"  The run   {plan['hours']:,.2f} hours for {plan['steps']:,} steps{assumed}",
-        f"  The tail  up to {plan['tail_seconds']:,.0f} s more in a step, if one turn runs to agent.turn_tokens",
+        f"  The tail  up to {plan['tail_seconds']:,.0f} s more in a step, if a turn reaches its limit",
         "  Searches, compiling, saving, the warm start and evaluation come on top.",
     ]
 

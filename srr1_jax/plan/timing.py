@@ -35,6 +35,10 @@ class Timing:
         for key, _ in Counter(call.program for call in calls if call.program != ("gather",)).most_common():
             self._priced_as[key] = commonest.setdefault(key[0], key) if key[0] in OVER_ROWS else key
 
+    @property
+    def called(self) -> list[tuple]:
+        return list(self._priced_as)
+
     def programs(self) -> list[tuple]:
         """Those that `estimate` needs compiled."""
         return list(dict.fromkeys(self._priced_as.values()))
@@ -54,13 +58,13 @@ class Timing:
                 return call.counted_seconds(self._rates)
             return profiles[key].seconds(call, call.program[1] / key[1] if key[0] in OVER_ROWS else 1)
 
-        rollout, update = (elapsed(events, seconds) for events in self._events.values())
+        rollout, update = (float(elapsed(events, seconds)) for events in self._events.values())
         steps, assumed = _steps(config)
         return {
             "rollout_seconds": round(rollout, 2),
             "update_seconds": round(update, 2),
             "step_seconds": round(rollout + update, 2),
-            "tail_seconds": round(seconds(self._tail) * _longest_turn(config) / STEPS, 2),
+            "tail_seconds": round(float(seconds(self._tail)) * _longest_turn(config) / STEPS, 2),
             "steps": steps,
             "steps_assumed": assumed,
             "hours": round(steps * (rollout + update) / 3600, 3),

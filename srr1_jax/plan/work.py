@@ -1,4 +1,4 @@
-"""What each call of a program does on one device: its loops' turns, its kernels' pairs, its FLOPs and bytes."""
+"""What each call of a program does on one device: its loops' turns, its pairs, its FLOPs and bytes."""
 
 import math
 from typing import Any
@@ -10,7 +10,7 @@ from srr1_jax.model.kernels.blocks import block_size, blocks_seen
 from srr1_jax.model.kernels.plain_paged import band_rows
 from srr1_jax.model.layout import trained_names
 from srr1_jax.plan.roofline import Load, Work
-from srr1_jax.rollout.sampler import PIECE, Pieces, Sampler, Slots
+from srr1_jax.rollout.sampler import Pieces, Sampler, Slots
 from srr1_jax.training.step import Trainer
 from srr1_jax.training.tree import Rows, live_size
 
@@ -19,7 +19,7 @@ FORWARD, BACKWARD = {"tree_forward": 2}, {"tree_d_queries": 3, "tree_d_keys": 4}
 
 
 def prefill(sampler: Sampler, pieces: Pieces, riders: Slots | None) -> Work:
-    reads = [_read_pages(sampler, pieces.tables, pieces.start + pieces.length, PIECE)]
+    reads = [_read_pages(sampler, pieces.tables, pieces.start + pieces.length, sampler.platform.piece)]
     if riders:
         reads.append(_read_pages(sampler, riders.tables, (riders.position + 1) * riders.running(), 1))
     sampled = len(riders.token) if riders else 0
@@ -124,7 +124,7 @@ def _over_rows(trainer: Trainer, program: tuple, rows: Rows, live: int) -> Work:
 def _tree_pairs(
     trainer: Trainer, places: np.ndarray, ends: np.ndarray, live: int
 ) -> tuple[float, float, float]:
-    """Pairs computed for all of a row's queries and for the live ones; and the turns of a plain block's loop."""
+    """Pairs computed for all of a row's queries and for the live ones; and a plain block's turns."""
     if trainer.platform.kernels != "plain":
         block = math.gcd(
             block_size(trainer.architecture.attention_heads(trainer.sizes.dtype)), len(places), live

@@ -13,7 +13,7 @@ from srr1_jax.episode import Turn
 from srr1_jax.errors import check_finite
 from srr1_jax.model.architecture import Weights
 from srr1_jax.rollout.pages import Lease, PagePool
-from srr1_jax.rollout.sampler import PIECE, STEPS, Sampler, Sampling, Slots
+from srr1_jax.rollout.sampler import STEPS, Sampler, Sampling, Slots
 from srr1_jax.rollout.stops import STOPPED, StopTable
 
 
@@ -78,7 +78,7 @@ class Engine:
         self._waiting: deque[Call] = deque()
         self._running: list[Call] = []
         self._pieces: deque[Piece] = deque()  # in order, since a call may share pages with an earlier one
-        self._pieces_read = 0
+        self._piece, self._pieces_read = sampler.platform.piece, 0
         self._launched: tuple[list[Call], Any] = [], None
 
     def __len__(self) -> int:
@@ -150,8 +150,8 @@ class Engine:
             self._pool.share(call.lease, tokens)
             self._running.append(self._waiting.popleft())
             self._pieces += (
-                Piece(tokens[at : at + PIECE], at, call.lease.pages)
-                for at in range(known, len(tokens), PIECE)
+                Piece(tokens[at : at + self._piece], at, call.lease.pages)
+                for at in range(known, len(tokens), self._piece)
             )
             call.ready_at = self._pieces_read + len(self._pieces)
             self.prefilled += len(tokens) - known
@@ -159,14 +159,14 @@ class Engine:
 
     def _prefill(self, riders: list[Call]) -> None:
         """The largest batch that is nearly filled. Pieces that are left wait for the next round."""
-        sampler, taken = self.sampler, -(-len(riders) // PIECE)
+        sampler, taken = self.sampler, -(-len(riders) // self._piece)
         sizes = sampler.platform.prefill_sizes
         sizes = tuple(size for size in sizes if sampler.riders(size) >= len(riders)) or sizes[-1:]
         filled = sampler.platform.prefill_filled
         rows = max((size for size in sizes if taken + len(self._pieces) >= filled * size), default=sizes[0])
         riders = riders[: sampler.riders(rows)]
         batch = sampler.empty_pieces(rows)
-        for row in range(-(-len(riders) // PIECE), rows)[: len(self._pieces)]:
+        for row in range(-(-len(riders) // self._piece), rows)[: len(self._pieces)]:
             tokens, start, pages = self._pieces.popleft()
             batch.tokens[row, : len(tokens)], batch.tables[row, : len(pages)] = tokens, pages
             batch.start[row], batch.length[row] = start, len(tokens)

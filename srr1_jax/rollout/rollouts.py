@@ -13,10 +13,10 @@ from srr1_jax.config import Config
 from srr1_jax.episode import Episode, Question
 from srr1_jax.interrupts import check_signals
 from srr1_jax.model.architecture import Weights
+from srr1_jax.model.layout import copy_to_replicas
 from srr1_jax.retrieval import Retriever
 from srr1_jax.rollout.driver import Driver, Job
 from srr1_jax.rollout.engine import Engine
-from srr1_jax.model.layout import copy_to_replicas
 from srr1_jax.rollout.sampler import Sampler
 from srr1_jax.rollout.stops import StopTable
 from srr1_jax.runtime import Runtime

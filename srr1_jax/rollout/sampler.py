@@ -22,7 +22,6 @@ from srr1_jax.rollout.draw import draw
 from srr1_jax.rollout.stops import STOPPED
 
 STEPS = 32  # the most tokens that a slot samples between two visits to the host
-PIECE = 32  # tokens in a row of a prefill
 TABLE_UNIT = 1024  # tokens; a page table holds whole chunks of any kernel
 
 
@@ -99,14 +98,16 @@ class Sampler:
 
     def riders(self, rows: int) -> int:
         """How many slots can decode inside a prefill of this many rows."""
-        return min(self.slots, rows * PIECE // 2) if self.platform.mixes else 0
+        return min(self.slots, rows * self.platform.piece // 2) if self.platform.mixes else 0
 
     def empty_cache(self) -> Cache:
         return zeros_like(self.attention.abstract_cache(self.architecture.layers, self.pages))
 
     def empty_pieces(self, rows: int) -> Pieces:
         zeros: Any = partial(np.zeros, dtype=np.int32)
-        return Pieces(zeros((rows, PIECE)), zeros(rows), zeros(rows), zeros((rows, self._table_width)))
+        return Pieces(
+            zeros((rows, self.platform.piece)), zeros(rows), zeros(rows), zeros((rows, self._table_width))
+        )
 
     def empty_slots(self, slots: int) -> Slots:
         shapes = [(slots,)] * 5 + [(slots, 4), (slots, self._table_width)]
@@ -121,8 +122,8 @@ class Sampler:
     def prefill(
         self, weights: Weights, cache: Cache, pieces: Pieces, riders: Slots | None, sampling: Sampling
     ) -> tuple[Cache, Drawn | None]:
-        """Read the pieces. Each of the `riders` takes the place of one of the first tokens, and samples one."""
-        decoder, offsets = self._decoder(weights), jnp.arange(PIECE)[None]
+        """Read the pieces. The `riders` take the places of the first tokens, and each samples one."""
+        decoder, offsets = self._decoder(weights), jnp.arange(self.platform.piece)[None]
         view = Sequences(pieces.tables, pieces.start[:, None] + offsets, offsets < pieces.length[:, None])
         if riders is None:
             return self._read(decoder, cache, (view,), [pieces.tokens])[2], None

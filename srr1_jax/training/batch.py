@@ -1,12 +1,13 @@
 """The episodes of one update as rows, and what the loss knows of their tokens."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 
 from srr1_jax.config import Config
-from srr1_jax.episode import Episode
+from srr1_jax.episode import Episode, Turn
 from srr1_jax.training.loss import Signals, token_weights
 from srr1_jax.training.tree import Rows, Tally, branches_of, pack, tally
 
@@ -43,8 +44,11 @@ def make_batch(
     """
     blocked = config.loss.documents == "blocked"
 
+    def turns_of(chosen: np.ndarray) -> list[Turn]:
+        return [turn for episode in compress(episodes, chosen) for turn in episode.turns]
+
     def packed(chosen: np.ndarray) -> Packed:
-        branches = branches_of([turn for n in np.flatnonzero(chosen) for turn in episodes[n].turns], blocked)
+        branches = branches_of(turns_of(chosen), blocked)
         return Packed(
             pack(branches, row_tokens, config.agent.max_tokens, mesh_rows, blocked), *tally(branches)
         )
@@ -57,7 +61,7 @@ def make_batch(
     kept = (gains != 0) | (penalties != 0)
     rows = packed(kept)
 
-    turns = [turn for n in np.flatnonzero(kept) for turn in episodes[n].turns]
+    turns = turns_of(kept)
     sampled = np.repeat(
         [len(turn.logprobs) > 0 for turn in turns], [len(turn.sampled) for turn in turns] or 0
     )

@@ -164,7 +164,7 @@ class Learner:
         }
 
     def _with_constants(self, batch: Batch, moved: bool, check: Check) -> Batch:
-        """With the reference's log-probs, and the present ones if the weights will have `moved` by its turn."""
+        """With the reference's log-probs, and the present ones if the weights will have `moved`."""
         signals = batch.signals
         check_finite(signals.sampler, "the sampler")
         if self.reference is not None:

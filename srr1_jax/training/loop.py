@@ -33,7 +33,7 @@ from srr1_jax.training.health import check_health
 from srr1_jax.training.learner import Learner, abstract_optimiser
 from srr1_jax.training.phases import Outcome, Phases, Show, check_all_hosts
 from srr1_jax.training.profiling import traced
-from srr1_jax.training.workdir import TakenOver, Workdir, run_identity, resumed_loss
+from srr1_jax.training.workdir import TakenOver, Workdir, resumed_loss, run_identity
 
 
 def train(config: Config) -> dict[str, Any] | None:

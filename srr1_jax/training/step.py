@@ -17,7 +17,7 @@ from srr1_jax.memory import Sizes
 from srr1_jax.model.architecture import Architecture, Weights
 from srr1_jax.model.attention import Attention
 from srr1_jax.model.decoder import Decoder, Tail, trained_kind
-from srr1_jax.model.layers import map_weights, named
+from srr1_jax.model.layers import named
 from srr1_jax.model.sharding import ROW_AXES, constrain, mesh_rows
 from srr1_jax.platform import Platform, program
 from srr1_jax.training.loss import Signals, grpo_loss
@@ -56,8 +56,8 @@ class Trainer:
     ) -> tuple[Weights, Array, dict[str, PerEntry]]:
         """`gradient` plus these rows' part of it; their part of the loss; and measures of each entry.
 
-        The loss is a sum over entries, so each chunk of logits is differentiated as soon as it is made. Logits
-        are never stored and never computed twice.
+        The loss is a sum over entries, so each chunk of logits is differentiated as soon as it is made.
+        Logits are never stored and never computed twice.
         """
         (trunk, tail), shards = self._model(weights, rows, live), self._shards
         remat = self.sizes.remat or rows.tokens.shape[1] > self.sizes.row_tokens
@@ -84,11 +84,8 @@ class Trainer:
         )
         d_tail = {name: self._sum_rows(name, each) for name, each in d_tails.items()}
         gradient = shards.add(gradient, self.architecture.layers - 1, d_tail)
-        # The tail's sums are large, so they go before the layers' backward pass begins.
-        gradient, d_scored = jax.lax.optimization_barrier((gradient, d_scored))
-        return through_layers(*from_sources(d_scored), gradient), *self._on_every_host(
-            (losses.sum(), measures)
-        )
+        loss, measures = self._on_every_host((losses.sum(), measures))
+        return through_layers(from_sources(d_scored)[0], gradient), loss, measures
 
     @program("update_options", static_argnames="config", donate_argnames=("trained", "optimiser"))
     def apply(

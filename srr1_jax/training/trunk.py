@@ -98,7 +98,7 @@ class Shards:
         return constrain(x, self.mesh, ROW_AXES)
 
     def _row_major(self, x: Array, *axes: Any) -> Array:
-        """`x` split anew. A collective wants its axis outermost, and XLA would transpose whole stacks to suit it."""
+        """`x` split anew. XLA would transpose whole stacks to put a collective's axis outermost."""
         x, spec = constrain(x, self.mesh, *axes), PartitionSpec(*axes)
         if not self.platform.pins_layouts:
             return x
@@ -169,8 +169,8 @@ class Trunk:
             return [shards.by_rows(x) for x in map(Layer.after_attention, layers, carry[0], attended)], sums
 
         def last_layer(carry: tuple, index: Array, layer: Layer) -> tuple:
-            _, (attended,), sums = self._attend(carry, index, layer, 1)
-            return (carry[0][0], attended), sums
+            _, attended, sums = self._attend(carry, index, layer, 1)
+            return (carry[0][0], attended[0]), sums
 
         # Outside a loop, XLA would merge the recomputed values with the first ones, and so keep them.
         policy = None if remat else KEEP_MATMULS

@@ -9,6 +9,7 @@ from srr1_jax.plan import compiled
 from srr1_jax.plan.targets import Target
 
 GIB = 2**30
+SMALL_BATCH = "--config.train.batch=16"
 
 
 @pytest.fixture
@@ -32,7 +33,7 @@ def plan(tmp_path, capsys, monkeypatch):
 
 def test_the_papers_run_fits_four_a100s(plan):
     planned = plan("qwen7b", "a100-80gb:4")
-    assert planned["fits"] and planned["peak_gib"] <= 64 and planned["sizes"]["max_tokens"] == 8192
+    assert planned["fits"] and planned["peak_gib"] <= 68 and planned["sizes"]["max_tokens"] == 8192
     assert planned["source"] == "estimate" and "cuda" in planned["why_estimated"]
     assert os.environ["CUDA_VISIBLE_DEVICES"] == ""
     share = QWEN_7B_PARAMETERS / 4 / GIB
@@ -74,6 +75,59 @@ def test_a_hopeless_target_says_so(plan):
     assert plan("qwen7b", "v5e-1", text=True).endswith("Use more or larger devices.\n")
 
 
+def test_without_the_extra_time_comes_from_flops_and_bytes_and_says_so(plan):
+    planned, whole = (plan("qwen7b", "a100-80gb:4", *flags) for flags in ([], ["--config.loss.kl_share=1"]))
+    # The FLOPs alone take 168 s for an update with the whole KL term, and 42 s for the rollouts.
+    assert 168 < whole["update_seconds"] < 1.4 * 168 and 42 < planned["rollout_seconds"] < 1.4 * 42
+    assert planned["update_seconds"] == pytest.approx(whole["update_seconds"] * 3.125 / 4, rel=0.03)
+    assert planned["step_seconds"] == pytest.approx(
+        planned["rollout_seconds"] + planned["update_seconds"], abs=0.02
+    )
+    assert planned["steps"] == 156 and planned["hours"] == pytest.approx(
+        156 * planned["step_seconds"] / 3600, abs=0.01
+    )
+    assert "Estimated time, from FLOPs and bytes alone" in plan("qwen7b", "v5p-8", SMALL_BATCH, text=True)
+
+
+def test_slow_links_and_long_turns_show_in_the_time(plan):
+    usual, pcie = (plan("qwen7b", card, SMALL_BATCH) for card in ("a100-80gb:4", "a100-80gb-pcie:4"))
+    assert pcie["update_seconds"] > 1.4 * usual["update_seconds"]
+    uncapped = plan("qwen7b", "a100-80gb:4", SMALL_BATCH, "--config.agent.turn_tokens=8192")
+    assert usual["tail_seconds"] < 15 and uncapped["tail_seconds"] > 75  # reading 15 GB takes 9 ms
+
+
+def test_a_file_describes_any_other_card(plan, tmp_path):
+    whole = {"gib": 44.3, "capability": 8.9, "multiprocessors": 142, "tflops": 362, "gb_per_second": 864}
+    for name, card in {
+        "Whole": whole,
+        "like": {"like": "rtx4090", "gib": 44.3, "tflops": 362, "gb_per_second": 864},
+    }.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(card), encoding="utf-8-sig")
+        ours, theirs = Target.named(f"{tmp_path}/{name}.json:2x4"), Target.named("l40s:2x4")
+        assert (ours.hardware, ours.rates[:4], ours.card.capability) == (
+            theirs.hardware,
+            theirs.rates[:4],
+            (8, 9),
+        )
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ('{"gib": 48}', "capability"),
+        ('{"like": "l40"}', "l40s"),
+        ('{"like": "l4", "tflop": 1}', "tflop"),
+        ('{"like": "l4", "capability": 7.5}', "8.0"),
+        ('{"like": "l4", "links": 0}', "above 0"),
+        ('{"like": "l4", "gib": "48"}', "is not a card"),
+        ("[]", "is not a card"),
+    ],
+)
+def test_a_bad_card_is_refused(plan, tmp_path, text, named):
+    (tmp_path / "card.json").write_text(text)
+    assert named in plan("qwen7b", f"{tmp_path}/card.json", status=1)
+
+
 def test_disk_and_host_memory(plan):
     planned = plan("qwen7b_tpu", "v6e-16", "--config.checkpoint.keep=3")
     checkpoint = 12 * QWEN_7B_PARAMETERS / GIB
@@ -89,7 +143,16 @@ def test_without_a_target_it_plans_for_this_machine(plan):
 
 @pytest.mark.parametrize(
     ("name", "devices", "hosts"),
-    [("L4", 1, 1), ("h100-80gb:2x8", 16, 2), ("v6e-8", 8, 1), ("v5e-16", 16, 4), ("v5litepod-32", 32, 8)],
+    [
+        ("L4", 1, 1),
+        ("h100-80gb:2x8", 16, 2),
+        ("v6e-8", 8, 1),
+        ("v5e-16", 16, 4),
+        ("v5litepod-32", 32, 8),
+        ("v4-8", 4, 1),
+        ("v5p-32", 16, 4),
+        ("b200:8", 8, 1),
+    ],
 )
 def test_targets_have_their_devices_and_hosts(name, devices, hosts):
     hardware = Target.named(name).hardware

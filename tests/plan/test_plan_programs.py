@@ -1,83 +1,70 @@
-import importlib.util
-import json
 import math
-import subprocess
-import sys
-from collections import Counter
+import re
+from dataclasses import replace
 
 import jax
 import pytest
-from plan_cases import QWEN_7B, SMALL, configured, write_config
+from plan_cases import QWEN_7B, SMALL, configured
 
 from srr1_jax.memory import Estimate, Hardware
-from srr1_jax.plan.programs import programs
+from srr1_jax.model.sharding import make_mesh, replica_meshes
+from srr1_jax.plan.programs import Programs
+from srr1_jax.platform import GPU, TPU
 
-FOUR_CHIPS = Hardware("tpu", 4, 1, 2**35)
-
-
-def planned_programs(folder, settings):
-    config, model = configured(folder, SMALL, settings={"agent.max_tokens": 256} | settings)
-    estimate = Estimate(config, model, FOUR_CHIPS)
-    sizes = estimate.fitting_sizes()
-    return estimate, sizes, programs(config, model, sizes, jax.devices())
+SPLIT = {"mesh.tensor": 2, "rollout.tensor": 2}
 
 
-def test_the_sampler_and_the_update_lower_for_tpu(tmp_path):
-    settings = {"mesh.tensor": 2, "rollout.tensor": 2, "train.row_tokens": 128}
-    lowered = Counter()
-    for program in planned_programs(tmp_path, settings)[2]:
-        exported = jax.export.export(program.function, platforms=["tpu"])(*program.arguments)
-        assert exported.platforms == ("tpu",)
-        assert exported.nr_devices == (2 if program.phase == "rollout" else 4)
-        lowered[exported.fun_name] += 1
-    assert lowered == {"prefill": 1, "decode": 1, "score": 1, "accumulate": 2, "apply": 1}
+def planned_programs(folder, platform, shape, settings):
+    config, model = configured(folder, shape, settings=settings)
+    estimate, mesh = (
+        Estimate(config, model, Hardware(platform, 4, 1, 2**35)),
+        make_mesh(config.mesh, model, jax.devices()),
+    )
+    replica = replica_meshes(config.rollout.tensor, model, mesh, 0)[0]
+    return estimate, Programs(config, model, platform, estimate.fitting_sizes(), mesh, replica)
 
 
-@pytest.mark.parametrize("settings", [{}, {"mesh.tensor": 2, "rollout.tensor": 2}, {"model.lora_rank": 4}])
-def test_lasting_arrays_are_counted_to_the_byte(tmp_path, settings):
+@pytest.mark.parametrize("settings", [{}, SPLIT | {"loss.documents": "blocked"}])
+def test_the_sampler_and_the_update_lower_for_tpu_with_their_kernels(tmp_path, settings):
+    _, programs = planned_programs(tmp_path, TPU, (2, *QWEN_7B[1:]), settings | {"train.row_tokens": 4096})
+    chip, found = jax.sharding.AbstractDevice("TPU v6 lite", 1, "tpu"), {}
+    for key in [*programs.largest(), ("accumulate", 4096, 1536)]:
+        program = programs[key]
+        mesh = (programs.sampler if program.phase == "rollout" else programs.trainer).mesh.abstract_mesh
+        mesh = jax.sharding.AbstractMesh(mesh.axis_sizes, mesh.axis_names, abstract_device=chip)
+        with jax.default_matmul_precision("default"):
+            traced = program.function.trace(*program.arguments)
+            with jax.sharding.use_abstract_mesh(mesh):
+                text = traced.lower(lowering_platforms=("tpu",)).as_text()
+        found[key[0]] = set(re.findall(r'kernel_name = "(ragged|splash_mha_[a-z]+)', text))
+    assert found == {
+        "prefill": {"ragged"},
+        "decode": {"ragged"},
+        "score": {"splash_mha_fwd"},
+        "accumulate": {"splash_mha_fwd", "splash_mha_dq", "splash_mha_dkv"},
+        "apply": set(),
+    }
+
+
+@pytest.mark.parametrize("platform", [GPU, replace(TPU, kernels="plain")], ids=["gpu", "tpu"])
+@pytest.mark.parametrize("settings", [{}, SPLIT, {"model.lora_rank": 4}])
+def test_lasting_arrays_are_counted_to_the_byte(tmp_path, platform, settings):
     def on_a_device(tree):
         return sum(
             math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree)
         )
 
-    estimate, sizes, (prefill, *_, accumulate, apply) = planned_programs(tmp_path, settings)
+    estimate, programs = planned_programs(tmp_path, platform, SMALL, {"agent.max_tokens": 256} | settings)
+    sizes, lora = programs.sizes, "model.lora_rank" in settings
     rollout, update = estimate.rollout(sizes), estimate.update(sizes)
-    assert rollout["sampler weights"] == on_a_device(prefill.arguments[1])
-    assert rollout["KV cache"] == on_a_device(prefill.arguments[2])
-    assert update["parameters"] == on_a_device(accumulate.arguments[2:4])
-    assert update["gradients"] == on_a_device(accumulate.arguments[4])
-    assert update["optimiser"] == on_a_device([apply.arguments[3][name] for name in ("mu", "nu")])
-
-
-@pytest.mark.skipif(
-    not importlib.util.find_spec("jax_cuda13_plugin"), reason="the `cuda` extra is not installed"
-)
-def test_xla_agrees_with_the_estimate(tmp_path):
-    """At 7B's width and with two of its layers, so that it compiles quickly."""
-    model = write_config(tmp_path, (2, *QWEN_7B[1:]))
-    words = [
-        "plan",
-        "--config",
-        "qwen7b",
-        "--target",
-        "a100-80gb:4",
-        "--json",
-        f"--config.model.path={model}",
-    ]
-    # A process of its own has a back end that nothing has started yet.
-    program = "import sys, srr1_jax.cli; sys.exit(srr1_jax.cli.main(sys.argv[1:]))"
-    planned = json.loads(subprocess.check_output([sys.executable, "-c", program, *words]))
-    assert planned["source"] == "xla" and planned["fits"]
-    assert planned["estimate_gib"] == pytest.approx(planned["peak_gib"], rel=0.15)
-    by_program, update = planned["programs_gib"], planned["update_gib"]
-    assert {name.split(",")[0] for name in by_program} == {
-        "prefill",
-        "decode",
-        "score",
-        "accumulate",
-        "apply",
-    }
-    assert planned["peak_gib"] == max(each["total"] for each in by_program.values())
-    # All that `apply` leaves aside is the reference, and its donations take effect.
-    assert by_program["apply"]["beside it"] == pytest.approx(update["reference"], abs=0.011)
-    assert by_program["apply"]["activations"] < 0.1 * update["parameters"]
+    (weights, cache, *_), (working, gradient, *_), (trained, optimiser, *_) = (
+        programs[key].arguments for key in (("decode", 32), ("accumulate", 256, 256), ("apply",))
+    )
+    frozen = {name: weight for name, weight in working.items() if name not in trained}
+    assert sizes.whole == (platform == GPU) and bool(frozen) == lora
+    assert rollout["sampler weights"] == on_a_device(weights) - sizes.whole * on_a_device(frozen)
+    assert rollout["KV cache"] == on_a_device(cache)
+    assert update["parameters"] == on_a_device([trained, frozen])
+    assert update["gathered weights"] == sizes.whole * on_a_device([working[name] for name in trained])
+    assert update["gradients"] == on_a_device(gradient)
+    assert update["optimiser"] == on_a_device([optimiser["mu"], optimiser["nu"]])

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from srr1_jax.episode import Passage, Question
 from srr1_jax.model.folder import ModelFiles
-from srr1_jax.rollout.draw import draw
 from srr1_jax.model.kernels import PAGE
+from srr1_jax.rollout.draw import draw
 from srr1_jax.rollout.stops import STOPPED, StopTable
 
 QUESTION = Question("q", "Alm has which river", ("Tarn",))

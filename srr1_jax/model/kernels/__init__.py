@@ -17,7 +17,7 @@ SAVED = "attention"  # the name under which a layer keeps attention's results fo
 
 
 class Tree(NamedTuple):
-    """Attention over a forest numbered depth first: a query at place i sees j when places[j] <= i < ends[j]."""
+    """Attention over a forest numbered depth first: place i sees j when places[j] <= i < ends[j]."""
 
     plan: Callable  # (platform, heads, asking, places, ends) -> what all layers share
     attend: Callable  # (platform, plan, queries, keys, values) -> attended; differentiable

@@ -46,9 +46,10 @@ def _plan_tree(
 ) -> Any:
     # A padding query repeats the last, since one that saw nothing would divide by zero.
     mask = sees(_padded(asking, 0, "edge"), _padded(places, 0), _padded(ends, 0))
+    sizes: list[Any] = [math.gcd(BLOCK, *mask.shape)] * 8  # of queries and keys, in all three kernels
     kernel = splash.make_splash_mha_single_device(
         mask[None],
-        block_sizes=splash.BlockSizes(*[math.gcd(BLOCK, *mask.shape)] * 8),
+        block_sizes=splash.BlockSizes(*sizes),
         residual_checkpoint_name=SAVED,
         interpret=platform.interpreted,
     )

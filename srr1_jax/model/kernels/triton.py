@@ -62,10 +62,10 @@ def _whole(array: Array) -> Placed:
 
 
 class Visits(NamedTuple):
-    """For each block of one kind, the blocks of the other kind that it meets: the first `count` of `order`."""
+    """For each block of one kind, those of the other kind that it meets: the first `met` of `order`."""
 
     order: Int[Array, "_ _"]
-    count: Int[Array, "_ 1"]
+    met: Int[Array, "_ 1"]
 
     def by_block(self) -> list[Placed]:
         return [(x, pl.BlockSpec((None, x.shape[1]), lambda block, _: (block, 0))) for x in self]
@@ -138,7 +138,7 @@ def _tree_forward(
 
 
 def _tree_backward(platform: Platform, saved: tuple, d_attended: Queries) -> tuple[None, Queries, Keys, Keys]:
-    """One kernel sums over the keys of each block of queries, and one the other way, so none needs atomics."""
+    """One kernel sums over the keys of each block of queries, and one the other way: no atomics."""
     forest, queries, keys, values, attended, log_mass = saved
     block, (_, heads, dim), sharing = forest.block, queries.shape, queries.shape[1] // keys.shape[1]
     by_query = queries, log_mass, d_attended, mean_gradient(attended, d_attended)

@@ -1,0 +1,75 @@
+"""Check this machine's accelerator, with no download: `make check-accelerator`.
+
+Each part is a process of its own, so that it has the whole device. On a CPU the shapes are small, and the
+fused kernels are interpreted. The exit status is 1 if any part fails or runs out of time.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parent.parent
+SECONDS = 570
+PEERS = {"rollouts": "transformers_rollouts.py", "update": "pytorch_update.py"}
+
+
+class Parts:
+    def __init__(self) -> None:
+        self.failed: list[str] = []
+        self._deadline = time.monotonic() + SECONDS
+        paths = [ROOT, ROOT / "tests", HERE.parent, *filter(None, [os.environ.get("PYTHONPATH")])]
+        self._variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
+        self._variables |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+
+    def run(self, title: str, *command: object, capture: bool = False) -> str | None:
+        """Its output, if that is captured; None if it failed."""
+        print(f"\n{title}", flush=True)
+        try:
+            done = subprocess.run(
+                [sys.executable, *map(str, command)],
+                env=self._variables,
+                stdout=subprocess.PIPE if capture else None,
+                text=True,
+                timeout=max(1, self._deadline - time.monotonic()),
+                check=True,
+            )
+        except subprocess.SubprocessError as error:
+            self.failed.append(title + " (out of time)" * isinstance(error, subprocess.TimeoutExpired))
+            return None
+        return done.stdout or ""
+
+
+def compare_with_peer(parts: Parts, folder: Path) -> None:
+    step = json.loads((folder / "step.json").read_text())
+    if not step["device"]:
+        print(
+            "\nThe PyTorch peer is left out: it needs a GPU that holds this shape alone. Try with one card."
+        )
+        return
+    flags = "--random-weights", f"--model={folder}", f"--dtype={step['dtype']}", f"--device={step['device']}"
+    for part, script in PEERS.items():
+        title = f"PyTorch's {part}, on one device with its share of those episodes"
+        output = parts.run(title, HERE.parent / "peers" / script, folder / "turns.json", *flags, capture=True)
+        if output:
+            seconds = json.loads(output.splitlines()[-1])["seconds"]
+            print(f"  {seconds:.2f} s, which is {seconds / step[part]:.2f} times ours")
+
+
+def main() -> str | None:
+    parts, started = Parts(), time.monotonic()
+    with tempfile.TemporaryDirectory() as scratch:
+        parts.run("The invariants, with fused kernels", HERE / "invariants.py", scratch)
+        parts.run("Attention in one layer, fused and plain", HERE / "attention_times.py")
+        if parts.run("A step with random weights", HERE / "largest_step.py", scratch) is not None:
+            compare_with_peer(parts, Path(scratch, "largest"))
+    print(f"\nThat took {time.monotonic() - started:.0f} s.")
+    return f"Failed: {'; '.join(parts.failed)}" if parts.failed else None
+
+
+if __name__ == "__main__":
+    sys.exit(main())
