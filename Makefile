@@ -16,7 +16,7 @@ test-large: .venv/installed-for-tests
 	$(BIN)/pytest -m large
 
 test-accelerators: .venv/installed-with-cuda
-	$(BIN)/pytest -m accelerators
+	$(BIN)/pytest -n 2 --dist loadfile -m accelerators
 
 # Installs nothing: it takes .venv as it is or, without one, the Python at hand.
 check-accelerator:

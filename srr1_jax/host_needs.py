@@ -46,19 +46,16 @@ def check_disk(config: Config, model: Architecture, warm_done: int, rl_done: int
     """Refuse a run whose remaining checkpoints cannot fit its workdir. A bucket has no limit."""
     if is_remote(config.workdir):
         return
-    path, weights, whole = (
-        locate(config.workdir),
-        4 * model.parameters(trained_names(model)),
-        checkpoint_bytes(model),
-    )
+    path, parts, whole = locate(config.workdir), disk(config, model, 0), checkpoint_bytes(model)
     every = min(config.checkpoint.every, config.eval.every or config.checkpoint.every)
-    saves = -(-steps // every) - rl_done // every if rl_done < steps else 0
+    # The clock, or a signal, may ask for one more.
+    saves = min(max(0, steps - rl_done), -(-steps // every) - rl_done // every + 1)
     held = {
         folder: sum(each.name.isdigit() for each in Path(path, folder).glob("*")) for folder in (RL, BEST)
     }
     needed = whole * min(saves, max(1, config.checkpoint.keep + 1 - held[RL]))
-    needed += weights * (warm_done < config.warm_start.steps)
-    needed += weights * max(1, 2 - held[BEST]) if config.eval.every and saves else 0
+    needed += parts["warm start"] * (warm_done < config.warm_start.steps)
+    needed += parts["best weights"] // (2 if held[BEST] else 1) * bool(saves)
     if needed > (free := shutil.disk_usage(path).free):
         raise UserError(
             f"the checkpoints need {needed / GIB:,.1f} GiB in {path}, whose disk has {free / GIB:,.1f} GiB "

@@ -214,12 +214,9 @@ class Estimate:
     def _sampling(self, sizes: Sizes, token: int) -> int:
         """All that `prefill` or `decode` holds besides its arguments. `token` is a layer's cache for one."""
         model, ways, width = self.architecture, self.config.rollout.tensor, sizes.width
-        platform, queries, keys = (
-            self.hardware.platform,
-            2048,
-            1024,
-        )  # the most that a sampler handles at once
-        if platform.name == "cpu":  # an upper bound, as if no buffer were reused
+        platform = self.hardware.platform
+        queries, keys = max(platform.prefill_sizes) * platform.piece, platform.page_chunk  # the most at once
+        if not platform.reuses_buffers:  # an upper bound
             slot = 16 * model.vocabulary + keys * (2 * token + 8 * model.heads)
             return max(sizes.slots * slot, queries * 6 * model.mlp * width // ways)
         # Plain attention's, since fused kernels may give way to it.
@@ -245,6 +242,6 @@ class Estimate:
         )
         # Then each layer: its results and their gradients; its weights, gathered, and theirs.
         backward = 2 * layer + (trains + gathers) * weights * width
-        if self.hardware.platform.name == "cpu":  # where XLA fuses less and reuses less
+        if not self.hardware.platform.reuses_buffers:
             return saved + max(tail + 4 * logits, backward + layer)
         return saved + max(tail, backward)

@@ -20,6 +20,8 @@ class Platform:
     orders_matmuls: bool  # whether the order of a matmul's operands is worth choosing
     # Whether taking a layer out of a stack copies it. If so, layers are held apart wherever memory allows.
     unrolls: bool
+    rounds_float32: bool  # whether matmuls take float32 as TF32 or bf16 unless told not to
+    reuses_buffers: bool  # whether XLA fuses and reuses as much as it does on a GPU
     shares_cache: bool  # whether several hosts can use the default compilation cache
 
     # The update
@@ -54,10 +56,10 @@ WIDE_VECTORS = (("xla_cpu_prefer_vector_width", 512),)  # with AVX-512, `exp` ta
 NO_REMAT = (("xla_disable_hlo_passes", "rematerialization"),)
 # XLA would join matmuls that share an input, and copy their weights together at every call.
 NO_MERGING = (("xla_gpu_dot_merger_threshold_mb", 0),)
-# Gradients cross the mesh beside other work, as much of it as XLA's cost model says that they need.
+# Gradients cross the mesh beside other work, and a layer's four may be under way at once.
 OVERLAP = (
     ("xla_gpu_enable_latency_hiding_scheduler", True),
-    ("xla_gpu_enable_analytical_latency_estimator", True),
+    ("xla_gpu_experimental_parallel_collective_overlap_limit", 4),
 )
 
 CPU = Platform(
@@ -67,6 +69,8 @@ CPU = Platform(
     interpreted=True,
     orders_matmuls=True,
     unrolls=False,
+    rounds_float32=False,
+    reuses_buffers=False,
     shares_cache=True,
     row_tokens=(6144, 4096, 2048),
     update_share=0.8,
@@ -93,6 +97,8 @@ GPU = Platform(
     interpreted=False,
     orders_matmuls=False,
     unrolls=True,
+    rounds_float32=True,
+    reuses_buffers=True,
     # Only the first host writes it, yet hosts tune kernels together: one that found a program in its own
     # cache would leave the others waiting.
     shares_cache=False,

@@ -44,8 +44,8 @@ class Runtime:
         estimate = Estimate(config, architecture, Hardware.of(devices, platform), training)
         sizes = estimate.fitting_sizes()
         estimate.check(sizes)
-        if sizes.dtype == "float32" and platform.name != "cpu":
-            jax.config.update("jax_default_matmul_precision", "highest")  # else matmuls round to TF32 or bf16
+        if sizes.dtype == "float32" and platform.rounds_float32:
+            jax.config.update("jax_default_matmul_precision", "highest")
         if files.tokenizer.size > architecture.vocabulary:
             raise UserError(
                 f"the tokenizer has {files.tokenizer.size} ids, but the model {architecture.vocabulary}"

@@ -49,7 +49,7 @@ slow = pytest.mark.accelerators
         pytest.param("cpu", {}, id="full"),
         pytest.param("cpu", LORA, id="lora"),
         pytest.param("cpu", LONG, id="long"),
-        pytest.param("gpu", {}, id="gpu"),
+        pytest.param("gpu", {}, id="gpu", marks=slow),
         pytest.param("cpu", FUSED | LONG, id="fused-long", marks=slow),
         pytest.param("gpu", LORA | SPLIT, id="gpu-lora-split", marks=slow),
         pytest.param("gpu", SPLIT | {"loss.documents": "blocked"}, id="gpu-blocked-split", marks=slow),
@@ -106,7 +106,7 @@ def per_turn(world, random_model):
         ("cpu", {"train.row_tokens": 512, "train.remat": True}),
         ("cpu", {"train.row_tokens": 32}),  # every turn outgrows it
         ("cpu", {"train.row_tokens": 512} | SPLIT),
-        ("gpu", {"train.row_tokens": 512} | SPLIT),
+        pytest.param("gpu", {"train.row_tokens": 512} | SPLIT, marks=slow),
         pytest.param("gpu", {"train.row_tokens": 512, "train.remat": True}, marks=slow),
         pytest.param("cpu", {"train.row_tokens": 2048} | FUSED, marks=slow),
         pytest.param("cpu", {"train.row_tokens": 512, "mesh.data": 2, "mesh.fsdp": 2} | FUSED, marks=slow),
@@ -141,7 +141,7 @@ def test_the_bf16_gradient_is_close_to_the_float32_one(on, per_turn, platform, c
     assert 1e-4 < max(errors.values()) < 0.05, errors  # bf16 has 8 bits: 0.4% in each of a dozen steps
 
 
-@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=slow)])
 def test_sampled_ids_are_scored_as_they_are(on, platform):
     stack = on(platform)
     encode = stack.runtime.tokenizer.encode

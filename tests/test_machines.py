@@ -82,7 +82,8 @@ def test_a_card_that_reports_no_memory_is_looked_up(stats):
     assert Hardware.of([card], GPU).device_bytes == int(21.9 * GIB)
 
 
-@pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.accelerators)])
+@pytest.mark.accelerators
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
 def test_a_step_moves_nothing_from_device_to_device_outside_its_programs(
     fluent, use_devices, use_platform, jax_settings, platform
 ):
@@ -94,6 +95,7 @@ def test_a_step_moves_nothing_from_device_to_device_outside_its_programs(
     assert runs.train(fluent | {"train.steps": 1}) == 0
 
 
+@pytest.mark.accelerators
 def test_a_mesh_that_follows_a_tpus_links_gives_the_same_episodes(untrained, use_devices, monkeypatch):
     def play():
         stack = tiny.Stack.build(untrained | {"rollout.tensor": 2})
@@ -118,7 +120,7 @@ def test_export_starts_only_the_cpu(fluent, tmp_path):
 
 def test_a_disk_too_small_for_the_checkpoints_is_found_before_the_first_step(fluent, monkeypatch, capsys):
     checkpoint = 12 * sum(w.size for w in tiny.Stack.build(fluent).learner.trained.values())
-    fluent |= {"checkpoint.every": 1, "checkpoint.keep": 1, "train.steps": 3}
+    fluent |= {"checkpoint.keep": 1, "train.steps": 3}
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1.5 * checkpoint))
     assert runs.train(fluent) == 1
     assert "whose disk has" in capsys.readouterr().err and not runs.metrics(fluent["workdir"])

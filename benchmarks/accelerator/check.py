@@ -47,9 +47,7 @@ class Parts:
 def compare_with_peer(parts: Parts, folder: Path) -> None:
     step = json.loads((folder / "step.json").read_text())
     if not step["device"]:
-        print(
-            "\nThe PyTorch peer is left out: it needs a GPU that holds this shape alone. Try with one card."
-        )
+        print("\nThe PyTorch peer is left out: it needs its CUDA build, and one card that holds this shape.")
         return
     flags = "--random-weights", f"--model={folder}", f"--dtype={step['dtype']}", f"--device={step['device']}"
     for part, script in PEERS.items():

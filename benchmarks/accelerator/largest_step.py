@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 import tiny
+import torch
 from step import random_weights
 
 from srr1_jax.config import Config, MeshConfig, load_config
@@ -123,7 +124,8 @@ def main(scratch: str) -> None:
     (folder / "turns.json").write_text(json.dumps({"groups": own}))
     weights = runtime.architecture.parameters(runtime.architecture.shapes())
     fits = PEER_BYTES * weights <= Hardware.of(jax.devices(), runtime.platform).device_bytes
-    peer = {"gpu": "cuda", "cpu": "cpu"}.get(device.platform) if fits else None
+    peers = {"cpu": "cpu", "gpu": "cuda" if torch.version.cuda else None}
+    peer = peers.get(device.platform) if fits else None
     (folder / "step.json").write_text(json.dumps(seconds | {"dtype": str(sizes.dtype), "device": peer}))
 
 

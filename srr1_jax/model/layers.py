@@ -39,6 +39,12 @@ def named(modules: Any, kind: Any = nnx.Param) -> Weights:
     return {each.saved_as: each.get_value() for _, each in nnx.to_flat_state(nnx.state(modules, kind))}
 
 
+def split_off(modules: Any, kind: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """The parameters of this kind, and a function that gives `modules` with others in their place."""
+    graph, *states = nnx.split(modules, kind, ...)
+    return states[0], lambda own: nnx.merge(graph, own, states[1], copy=True)
+
+
 def map_weights(change: Callable[[str, Any], Any], modules: Any) -> Any:
     """A copy of `modules` in which each parameter holds `change(name, value)`."""
     return jax.tree.map(

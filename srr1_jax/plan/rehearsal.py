@@ -20,6 +20,7 @@ from srr1_jax.training.loss import kl_weights
 
 # The host's seconds: for an agent's turn with its tokenising, for a slot in a call, and for packing a token.
 TURN, SLOT, PACKED = 9e-4, 1e-5, 7e-7
+WAVES = 8  # a rollout that fills its slots more often than this is scaled from that much of it
 
 
 class StandIn:
@@ -70,14 +71,18 @@ class Awaited:
         return self._value
 
 
-def rollout(programs: Programs, groups: Sequence[Sequence[Episode]]) -> list[Event]:
-    """One replica's share of the groups. Searches take no time."""
+def rollout(programs: Programs, groups: Sequence[Sequence[Episode]]) -> tuple[list[Event], float]:
+    """One replica's share of the groups, and how many times as long it is as what was played of it.
+
+    Searches take no time.
+    """
     stand_in: Any = StandIn(programs.sampler)
     events, engine = stand_in.events, Engine(stand_in, {}, stand_in, 1.0, 1.0)
     driver = Driver(engine, lambda _: [], lambda *_: events.append(TURN), lambda: None)
     share = groups[:: programs.trainer.mesh.size // programs.sampler.mesh.size]
-    driver.run(deque([replay(episode, 0) for episode in group] for group in share), programs.sampler.slots)
-    return [work.gather(programs.trainer), WAIT, *events]
+    played = share[: -(-WAVES * programs.sampler.slots // len(share[0]))]
+    driver.run(deque([replay(e, 0) for e in group] for group in played), sum(map(len, played)))
+    return [work.gather(programs.trainer), WAIT, *events], len(share) / len(played)
 
 
 def update(programs: Programs, groups: Sequence[Sequence[Episode]]) -> list[Event]:

@@ -23,10 +23,8 @@ class Timing:
     def __init__(self, programs: Programs, rates: Rates) -> None:
         self._programs, self._rates = programs, rates
         groups = paper_episodes(programs.config, programs.sampler.tokenizer_size)
-        self._events = {
-            "rollout": rehearsal.rollout(programs, groups),
-            "update": rehearsal.update(programs, groups),
-        }
+        rollout, self._rollout_scale = rehearsal.rollout(programs, groups)
+        self._events = {"rollout": rollout, "update": rehearsal.update(programs, groups)}
         self._tail = self._lone_turn()
         calls = [self._tail, *(e for events in self._events.values() for e in events if isinstance(e, Work))]
         # Of the programs over rows, only the commonest is compiled; the other sizes are scaled from it.
@@ -59,6 +57,7 @@ class Timing:
             return profiles[key].seconds(call, call.program[1] / key[1] if key[0] in OVER_ROWS else 1)
 
         rollout, update = (float(elapsed(events, seconds)) for events in self._events.values())
+        rollout *= self._rollout_scale
         steps, assumed = _steps(config)
         return {
             "rollout_seconds": round(rollout, 2),

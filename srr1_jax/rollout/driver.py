@@ -40,8 +40,13 @@ class Driver:
         self._searching: dict[Future, list[Job]] = {}
         self._started = 0  # and not yet finished
 
-    def run(self, queue: deque[list[Job]], slots: int) -> None:
-        """Take groups from `queue`, which other replicas share, to keep `slots` busy until all are done."""
+    def run(self, queue: deque[list[Job]], share: int) -> None:
+        """Take groups from `queue`, which other replicas share, to keep the slots busy until all are done.
+
+        This replica's `share` of the episodes starts at once if it is not much more than its slots. They then
+        take turns and end together, where a small second wave would run on with most slots idle.
+        """
+        slots = share if share <= 1.5 * self._engine.sampler.slots else self._engine.sampler.slots
         threads = ThreadPoolExecutor(SEARCH_THREADS)
         finished: list[Call] = []
         try:

@@ -101,7 +101,7 @@ class Rollouts:
         def drive(sampler: Sampler, weights: Weights) -> Effort:
             engine = Engine(sampler, weights, self._stops, temperature, top_p)
             driver = Driver(engine, search, report, check)
-            driver.run(queue, min(share, sampler.slots))
+            driver.run(queue, share)
             return Effort(driver.search_wait / len(placed), engine.prefilled, engine.flops)
 
         with ThreadPoolExecutor(len(self.samplers)) as threads:

@@ -1,6 +1,7 @@
 """The weights under training, and the host's side of an update."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -143,7 +144,8 @@ class Learner:
         if not batches:
             return {"loss": 0.0, "grad_norm": 0.0, "logprob_gap_max": 0.0, "skipped": 0, "row_tokens": 0}
         batches = [self._with_constants(batch, number > 0, check) for number, batch in enumerate(batches)]
-        losses, norms, measured = [], [], []
+        losses, norms, largest_gap = [], [], 0.0
+        sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
         for batch in batches:
             signals = batch.signals
             gradient, loss, measures = self.gradient(self._with_sequence_ratios(batch), check)
@@ -151,14 +153,18 @@ class Learner:
             norms.append(self.apply(gradient, learning_rate))
             del gradient
             gap = np.abs(np.where(signals.moved, signals.old, measures["logprob"]) - signals.sampler)
-            measures["kl"] = measures["kl"][signals.kl_weight > 0]
-            measured.append(measures | {"logprob_gap": gap[signals.sampled > 0]})
+            # An episode that is here only for its KL term stands for the others that have no advantage.
+            stands_for = np.where(signals.advantage == 0, signals.kl_weight, 1)
+            weights = dict.fromkeys(measures, stands_for) | {"logprob_gap": stands_for * signals.sampled}
+            weights["kl"] = stands_for if self.reference is None else signals.kl_weight
+            for name, values in (measures | {"logprob_gap": gap}).items():
+                sums[name] += values @ weights[name], weights[name].sum()
+            largest_gap = max(largest_gap, gap[signals.sampled > 0].max(initial=0))
             check = lambda: None  # noqa: E731
-        tokens = {name: np.concatenate([each[name] for each in measured]) for name in measured[0]}
-        return {name: float(values.mean()) for name, values in tokens.items() if len(values)} | {
+        return {name: float(total / count) for name, (total, count) in sums.items() if count} | {
             "loss": float(np.mean(losses)),
             "grad_norm": float(np.mean(norms)),
-            "logprob_gap_max": float(tokens["logprob_gap"].max(initial=0)),
+            "logprob_gap_max": float(largest_gap),
             "skipped": sum(not math.isfinite(norm) for norm in norms),
             "row_tokens": sum(rows.tokens.size for batch in batches for rows in batch.rows.micro_batches),
         }

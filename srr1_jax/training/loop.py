@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -33,14 +32,14 @@ from srr1_jax.training.health import check_health
 from srr1_jax.training.learner import Learner, abstract_optimiser
 from srr1_jax.training.phases import Outcome, Phases, Show, check_all_hosts
 from srr1_jax.training.profiling import traced
-from srr1_jax.training.workdir import TakenOver, Workdir, resumed_loss, run_identity
+from srr1_jax.training.workdir import TakenOver, Workdir, as_begun, run_identity
 
 
 def train(config: Config) -> dict[str, Any] | None:
     """Returns the final evaluation's results, if `data.eval` names any questions."""
     deadline = time.monotonic() + 60 * (config.train.max_minutes or math.inf)
     with ExitStack() as cleanup:
-        run = Run(config, cleanup)
+        run = Run(as_begun(config), cleanup)
         with deferred_signals(deadline):
             run.learn()
             return run.evaluate_checkpoint()
@@ -62,7 +61,6 @@ class Run:
         )
         self.evaluation = Evaluation(config, self.prompt)
         self.runtime = Runtime.start(config, ModelFiles.read(config.model.path), training=True)
-        self.config = config = replace(config, loss=on_leader(partial(resumed_loss, config)))
         if len(self.runtime.tokenizer.chat(self.prompt, "")) >= config.agent.max_tokens:
             raise UserError(f"the prompt alone fills agent.max_tokens ({config.agent.max_tokens}); raise it")
         self.retriever = cleanup.enter_context(closing(start_retriever(config)))

@@ -17,7 +17,7 @@ from srr1_jax.memory import Sizes
 from srr1_jax.model.architecture import Architecture, Weights
 from srr1_jax.model.attention import Attention
 from srr1_jax.model.decoder import Decoder, Tail, trained_kind
-from srr1_jax.model.layers import named
+from srr1_jax.model.layers import named, split_off
 from srr1_jax.model.sharding import ROW_AXES, constrain, mesh_rows
 from srr1_jax.platform import Platform, program
 from srr1_jax.training.loss import Signals, grpo_loss
@@ -66,11 +66,10 @@ class Trainer:
         is_trained = nnx.All(
             trained_kind(self.architecture), lambda _, w: not w.saved_as.startswith(Tail.UNUSED)
         )
-        graph, trained, frozen = nnx.split(tail, is_trained, ...)
+        trained, with_trained = split_off(tail, is_trained)
 
         def chunk_loss(trained: Any, states: Any, targets: Array, signals: Signals) -> tuple[Array, dict]:
-            tail = nnx.merge(graph, trained, frozen, copy=True)
-            logprobs, entropy = self._logprobs(tail, states, targets, temperature)
+            logprobs, entropy = self._logprobs(with_trained(trained), states, targets, temperature)
             loss, measures = grpo_loss(logprobs, signals, self.loss)
             return loss, measures | {"logprob": logprobs, "entropy": entropy}
 

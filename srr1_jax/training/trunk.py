@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
@@ -21,7 +20,7 @@ from srr1_jax.model.architecture import Architecture, Weights, is_stacked
 from srr1_jax.model.attention import Attention
 from srr1_jax.model.decoder import Decoder, trained_kind
 from srr1_jax.model.kernels import SAVED
-from srr1_jax.model.layers import Layer, map_weights, named, rotation_at
+from srr1_jax.model.layers import Layer, map_weights, named, rotation_at, split_off
 from srr1_jax.model.sharding import ROW_AXES, constrain, weight_spec
 from srr1_jax.platform import Platform
 from srr1_jax.training.tree import Rows
@@ -188,10 +187,10 @@ class Trunk:
         def by_part(value: Any) -> list[Any]:
             return [value] + [jax.lax.stop_gradient(value)] * (len(states) - 1)
 
-        graph, trained, frozen = nnx.split(shards.narrow(layer), trained_kind(shards.architecture), ...)
+        trained, with_trained = split_off(shards.narrow(layer), trained_kind(shards.architecture))
         if sums:
             trained, sums = _tap(shards, trained, sums, index)
-        layers = by_part(shards.gather(nnx.merge(graph, trained, frozen)))
+        layers = by_part(shards.gather(with_trained(trained)))
         rotations = [part.rotation for part in self._parts]
         queries, *halves = zip(*map(Layer.before_attention, layers, states, rotations), strict=True)
         joined = [jnp.concatenate(half, 1) for half in halves]

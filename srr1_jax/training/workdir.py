@@ -12,12 +12,13 @@ from typing import Any
 import filelock
 
 from srr1_jax.agents import code_identity
-from srr1_jax.config import Config, LossConfig, flatten, split_list
+from srr1_jax.config import Config, flatten, split_list
 from srr1_jax.config.inputs import retriever_config
 from srr1_jax.data import fingerprint
 from srr1_jax.errors import UserError
 from srr1_jax.evaluation.run import digest
 from srr1_jax.model.folder import weights_fingerprint
+from srr1_jax.progress import say
 from srr1_jax.retrieval import corpus_identity
 from srr1_jax.storage import (
     FORMAT,
@@ -76,14 +77,25 @@ def run_identity(config: Config, prompt: str) -> dict[str, Any]:
     )
 
 
-def resumed_loss(config: Config) -> LossConfig:
-    """A run that began with the whole KL term, as all of format 1 did, keeps it unless told otherwise."""
+def as_begun(config: Config) -> Config:
+    """A run that began in format 1 keeps two defaults that have changed since, so its command resumes it."""
     path = locate(config.workdir)
-    if config.loss.kl_share or not ((path / "identity.json").exists() and _has_begun(path)):
-        return config.loss
-    if KL_SHARE in read_json(path / "identity.json").get("settings", {}):
-        return config.loss
-    return dataclasses.replace(config.loss, kl_share=1.0)
+    if _first_format(path) > 1:
+        return config
+    turn_tokens = read_json(path / "identity.json")["settings"].get("agent.turn_tokens")
+    if (turn_tokens, config.agent.turn_tokens) == (8192, 1024):  # the paper's presets, then and now
+        say("This run keeps the agent.turn_tokens with which it began, 8192.")
+        config = dataclasses.replace(config, agent=dataclasses.replace(config.agent, turn_tokens=8192))
+    return dataclasses.replace(
+        config, loss=dataclasses.replace(config.loss, kl_share=config.loss.kl_share or 1.0)
+    )
+
+
+def _first_format(path: Any) -> int:
+    if not ((path / "identity.json").exists() and _has_begun(path)):
+        return FORMAT
+    saved = read_json(path / "identity.json")
+    return saved.get("first_format", saved["format"])
 
 
 def _has_begun(path: Any) -> bool:
@@ -106,7 +118,10 @@ class Workdir:
         self.metrics = list(read_lines(self.path / "metrics.jsonl"))
         self._check(identity, derived_corpus=not config.retriever.corpus)
         write_text(self.path / ".owner", [self._owner])
-        write_json(self.path / "identity.json", {"format": FORMAT, "settings": identity})
+        write_json(
+            self.path / "identity.json",
+            {"format": FORMAT, "first_format": _first_format(self.path), "settings": identity},
+        )
         write_json(self.path / "config.json", dataclasses.asdict(config))
         self._dashboards = Dashboards(config, self.path, digest([identity, str(self.path)]), cleanup)
 

@@ -42,6 +42,7 @@ def ragged_reference(monkeypatch):
         return jax.pure_callback(on_host, jax.ShapeDtypeStruct(queries.shape, queries.dtype), queries, *rest)
 
     monkeypatch.setattr(tpu, "ragged_paged_attention", reference)
+    monkeypatch.setattr(tpu, "TABLE_ENTRIES", 3 * 65)  # so that the rows take several calls
 
 
 @pytest.mark.parametrize("kernels", PLATFORMS)

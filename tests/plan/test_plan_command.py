@@ -50,7 +50,7 @@ def test_lora_fits_one_24_gb_card(plan, card):
 
 
 def test_the_tpu_preset_fits_v6e_8(plan):
-    assert plan("qwen7b_tpu", "v6e-8")["fits"]
+    assert plan("qwen7b_tpu", "v6e-8", SMALL_BATCH)["fits"]
 
 
 @pytest.mark.parametrize(
@@ -62,6 +62,7 @@ def test_the_tpu_preset_fits_v6e_8(plan):
     ],
 )
 def test_what_does_not_fit_comes_with_settings_that_do(plan, preset, target, flags, changed):
+    flags = [*flags, SMALL_BATCH]
     planned = plan(preset, target, *flags)
     assert not planned["fits"] and planned["peak_gib"] > planned["usable_gib"]
     (remedy,) = planned["remedies"]
@@ -72,7 +73,7 @@ def test_what_does_not_fit_comes_with_settings_that_do(plan, preset, target, fla
 
 
 def test_a_hopeless_target_says_so(plan):
-    assert plan("qwen7b", "v5e-1", text=True).endswith("Use more or larger devices.\n")
+    assert plan("qwen7b", "v5e-1", SMALL_BATCH, text=True).endswith("Use more or larger devices.\n")
 
 
 def test_without_the_extra_time_comes_from_flops_and_bytes_and_says_so(plan):
@@ -129,7 +130,7 @@ def test_a_bad_card_is_refused(plan, tmp_path, text, named):
 
 
 def test_disk_and_host_memory(plan):
-    planned = plan("qwen7b_tpu", "v6e-16", "--config.checkpoint.keep=3")
+    planned = plan("qwen7b_tpu", "v6e-16", SMALL_BATCH, "--config.checkpoint.keep=3")
     checkpoint = 12 * QWEN_7B_PARAMETERS / GIB
     assert planned["disk_gib"]["total"] == pytest.approx(4 * checkpoint + checkpoint / 6, abs=0.01)
     assert planned["host_gib"]["saving"] == pytest.approx(checkpoint / 4, abs=0.01)

@@ -26,16 +26,17 @@ def planned_programs(folder, platform, shape, settings):
 
 @pytest.mark.parametrize("settings", [{}, SPLIT | {"loss.documents": "blocked"}])
 def test_the_sampler_and_the_update_lower_for_tpu_with_their_kernels(tmp_path, settings):
-    _, programs = planned_programs(tmp_path, TPU, (2, *QWEN_7B[1:]), settings | {"train.row_tokens": 4096})
+    _, placed = planned_programs(tmp_path, TPU, (2, *QWEN_7B[1:]), settings | {"train.row_tokens": 4096})
     chip, found = jax.sharding.AbstractDevice("TPU v6 lite", 1, "tpu"), {}
+    mesh, replica = (
+        jax.sharding.AbstractMesh(each.mesh.axis_sizes, each.mesh.axis_names, abstract_device=chip)
+        for each in (placed.trainer, placed.sampler)
+    )
+    programs = Programs(placed.config, placed.model, TPU, placed.sizes, mesh, replica)
     for key in [*programs.largest(), ("accumulate", 4096, 1536)]:
         program = programs[key]
-        mesh = (programs.sampler if program.phase == "rollout" else programs.trainer).mesh.abstract_mesh
-        mesh = jax.sharding.AbstractMesh(mesh.axis_sizes, mesh.axis_names, abstract_device=chip)
         with jax.default_matmul_precision("default"):
-            traced = program.function.trace(*program.arguments)
-            with jax.sharding.use_abstract_mesh(mesh):
-                text = traced.lower(lowering_platforms=("tpu",)).as_text()
+            text = program.function.trace(*program.arguments).lower(lowering_platforms=("tpu",)).as_text()
         found[key[0]] = set(re.findall(r'kernel_name = "(ragged|splash_mha_[a-z]+)', text))
     assert found == {
         "prefill": {"ragged"},

@@ -71,7 +71,7 @@ def test_draws_follow_the_nucleus(top_p, kept):
 
 def test_greedy_takes_the_likeliest_token_even_from_a_light_block():
     logits = np.concatenate([np.zeros(256), [1], np.full(255, -9)]).astype(np.float32)
-    assert draw(jax.random.key(0), logits, 1.0, np.True_)[0] == 256
+    assert jax.jit(draw)(jax.random.key(0), logits, 1.0, np.True_)[0] == 256
 
 
 def test_longer_first_documents_change_that_refinement_and_nothing_after(untrained):

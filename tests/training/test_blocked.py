@@ -45,7 +45,7 @@ def detached_gradient(folder, episodes, tokenizer):
         ("cpu", "srr1", 1, {}),
         ("cpu", "srr1_keep", 1, {"train.row_tokens": 512, "train.remat": True}),
         ("cpu", "srr1", 4, {"mesh.fsdp": 2, "mesh.tensor": 2}),
-        ("gpu", "srr1", 4, {"mesh.fsdp": 2, "mesh.tensor": 2}),
+        pytest.param("gpu", "srr1", 4, {"mesh.fsdp": 2, "mesh.tensor": 2}, marks=pytest.mark.accelerators),
     ],
 )
 def test_the_gradient_is_that_of_detached_documents(

@@ -93,6 +93,15 @@ def test_an_episode_with_no_gradient_costs_nothing_and_changes_nothing(untrained
         assert lean_metrics[name] == pytest.approx(whole_metrics[name], rel=1e-4)
 
 
+def test_the_metrics_count_a_sampled_episode_for_those_that_were_left_out(drifted):
+    one, other = episodes_of(drifted, 2)
+    episodes, advantages = [one, *[other] * 4], [1, 0, 0, 0, 0]
+    _, sampled = gradient_of(drifted.learner, episodes, advantages, [1, 4, 0, 0, 0])
+    _, whole = gradient_of(drifted.learner, episodes, advantages, [1] * 5)
+    for name in ("entropy", "logprob", "kl"):
+        assert sampled[name] == pytest.approx(whole[name], rel=1e-4)
+
+
 def test_with_no_gradient_at_all_the_optimiser_still_takes_its_step(drifted):
     learner = drifted.learner
     metrics = learner.update([learner.batch(episodes_of(drifted), np.zeros(8), 1.0, np.zeros(8))], 1e-3)
@@ -100,6 +109,7 @@ def test_with_no_gradient_at_all_the_optimiser_still_takes_its_step(drifted):
     assert "kl" not in metrics
 
 
+@pytest.mark.large
 def test_a_trained_policys_gradient_keeps_its_direction(fluent):
     settings = fluent | {"train.steps": 20, "train.batch": 8, "train.group": 8, "train.patience": 20}
     api.train(None, settings | {"train.learning_rate": 3e-4})

@@ -13,6 +13,8 @@ from srr1_jax.checkpoint import Checkpoint
 from srr1_jax.evaluation.policy import checkpoint_config
 from srr1_jax.runtime import Runtime
 
+pytestmark = pytest.mark.accelerators
+
 
 @pytest.fixture(scope="module")
 def one_device(world, fluent_model, tmp_path_factory):

@@ -43,6 +43,7 @@ def test_a_released_workdir_evaluates_exports_and_resumes(release, fluent, tmp_p
         fluent | changes | {"data.eval": fluent["data.train"], "eval.limit": 4, "train.learning_rate": 1e-4}
     )
     ours, theirs = tmp_path / "run", tmp_path / "theirs"
+    settings["agent.turn_tokens"] = 8192
     release(*runs.train_command(settings | {"train.steps": 1}))
     release("export", "--checkpoint", ours, "--output", tmp_path / "their-export")
     assert json.loads((ours / "identity.json").read_text())["format"] == 1
@@ -55,6 +56,7 @@ def test_a_released_workdir_evaluates_exports_and_resumes(release, fluent, tmp_p
     np.testing.assert_equal(tensors(tmp_path / "export"), tensors(tmp_path / "their-export"))
 
     evaluations = sorted((ours / "eval").iterdir())
+    settings["agent.turn_tokens"] = 1024  # as the paper's presets have changed
     for steps in (1, 2, 3):  # the second resume finds a folder of today's format
         assert runs.train(settings | {"train.steps": steps}) == 0
         assert json.loads((ours / "config.json").read_text())["loss"]["kl_share"] == 1

@@ -16,6 +16,7 @@ from srr1_jax.platform import Platform
 
 LANES = 128  # splash takes tokens, and the paged kernel a head, in multiples of this
 BLOCK = 512
+TABLE_ENTRIES = 2**17  # a call's page tables lie in scalar memory, and this is half of it
 MASKS = ("fwd_mask_info", "dq_mask_info", "dkv_mask_info")
 
 Queries = Float[Array, "asking heads dim"]
@@ -82,17 +83,24 @@ def _plan_pages(
 
 def _attend_pages(_: Platform, plan: tuple[Array, Array], pool: Pool, layer: Any, queries: Rows) -> Rows:
     (tables, lengths), (rows, tokens, heads, dim), pages = plan, queries.shape, pool[0].shape[1]
-    attended = ragged_paged_attention(
-        _padded(queries.reshape(-1, heads, dim), 2),
-        pool[0].reshape(-1, *pool[0].shape[2:]),
-        lengths,
-        jnp.pad(tables, ((0, 0), (0, -(-(tokens - 1) // PAGE)))) + layer * pages,
-        tokens * jnp.arange(rows + 1),
-        jnp.full(1, rows, jnp.int32),
-        sm_scale=dim**-0.5,
-        num_kv_pages_per_block=16,
-        num_queries_per_block=32 if tokens > 1 else 8,
-    )
+    tables = jnp.pad(tables, ((0, 0), (0, -(-(tokens - 1) // PAGE)))) + layer * pages
+
+    def attend(at: slice) -> Array:
+        count = len(lengths[at])
+        return ragged_paged_attention(
+            _padded(queries[at].reshape(-1, heads, dim), 2),
+            pool[0].reshape(-1, *pool[0].shape[2:]),
+            lengths[at],
+            tables[at],
+            tokens * jnp.arange(count + 1),
+            jnp.full(1, count, jnp.int32),
+            sm_scale=dim**-0.5,
+            num_kv_pages_per_block=16,
+            num_queries_per_block=32 if tokens > 1 else 8,
+        )
+
+    most = max(1, TABLE_ENTRIES // tables.shape[1])
+    attended = jnp.concatenate([attend(slice(first, first + most)) for first in range(0, rows, most)])
     return attended[..., :dim].reshape(queries.shape)
 
 
