@@ -193,6 +193,11 @@ class Reads(NamedTuple):
     ]  # the keys that each grouped query sees; 0 for those that pad a tile
 
 
+def _write(pool: plain_paged.Pool, layer: Any, *new: Array) -> plain_paged.Pool:
+    """A lone token is written twice. Else XLA makes it a slice, and copies the pool for the interpreter."""
+    return plain_paged.PAGED.write(pool, layer, *(jnp.repeat(x, 2, 0) if len(x) == 1 else x for x in new))
+
+
 def _plan_pages(
     _: Platform, heads: Heads, tables: Int[Array, "rows pages"], lengths: Int[Array, "rows tokens"]
 ) -> Reads:
@@ -238,4 +243,4 @@ def _attend_pages(
 
 
 TREE = Tree(_plan_tree, _attend_tree)
-PAGED = plain_paged.PAGED._replace(plan=_plan_pages, attend=_attend_pages)
+PAGED = plain_paged.PAGED._replace(write=_write, plan=_plan_pages, attend=_attend_pages)
