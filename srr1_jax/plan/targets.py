@@ -67,12 +67,15 @@ def read_card(path: str) -> Card:
             fields["sustained"] = None
         if "capability" in stated:
             stated["capability"] = divmod(round(10 * float(stated["capability"])), 10)
+        if "sustained" in stated:
+            raise ValueError("the sustained rates follow from tflops and gb_per_second")
         card = Card(**fields | stated)
         if card.capability not in MULTIPROCESSORS:
             known = ", ".join(f"{major}.{minor}" for major, minor in MULTIPROCESSORS)
             raise ValueError(f"the capability must be one of {known}")
-        if not all(0 < number < math.inf for number in (card.gib, *card[3:9], *card.rates)):
-            raise ValueError("every size and rate must be above 0")
+        for field in ("gib", *Card._fields[3:9]):
+            if not (isinstance(number := getattr(card, field), int | float) and 0 < number < math.inf):
+                raise ValueError(f"{field} must be a number above 0, not {json.dumps(number)}")
     return card
 
 

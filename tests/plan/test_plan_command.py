@@ -120,7 +120,7 @@ def test_a_file_describes_any_other_card(plan, tmp_path):
         ('{"like": "l4", "tflop": 1}', "tflop"),
         ('{"like": "l4", "capability": 7.5}', "8.0"),
         ('{"like": "l4", "links": 0}', "above 0"),
-        ('{"like": "l4", "gib": "48"}', "is not a card"),
+        ('{"like": "l4", "gib": "48"}', 'gib must be a number above 0, not "48"'),
         ("[]", "is not a card"),
     ],
 )
