@@ -20,14 +20,8 @@ MEMORY_FRACTION = 0.9  # JAX takes 75% of a card unless told before its back end
 HEARTBEAT_SECONDS = 60
 SHARED_FAILURES = (UserError, Interrupted, OSError)
 NVIDIA, GOOGLE, DISPLAY = "0x10de", "0x1ae0", "0x03"  # PCI's vendors, and its class of graphics cards
-TPUS = (
-    "0x0027",
-    "0x005e",
-    "0x0062",
-    "0x0063",
-    "0x006f",
-    "0x0076",
-)  # Google's network cards are not among them
+# The device ids of TPUs. Google's network cards are not among them.
+TPUS = ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")
 
 
 def start_jax(config: MeshConfig) -> None:

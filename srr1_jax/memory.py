@@ -14,7 +14,7 @@ from srr1_jax.devices import known_device
 from srr1_jax.errors import UserError
 from srr1_jax.hosts import MEMORY_FRACTION
 from srr1_jax.model.architecture import Architecture, is_stacked
-from srr1_jax.model.layout import trained_names
+from srr1_jax.model.layout import only
 from srr1_jax.model.sharding import MESH_AXES, check_replicas, mesh_shape, weight_spec
 from srr1_jax.platform import Platform
 
@@ -196,9 +196,7 @@ class Estimate:
         return self._mesh | {"fsdp": 1} if sizes.whole else self._mesh
 
     def _names(self, trained: bool) -> list[str]:
-        return [
-            name for name in self.architecture.axes() if (name in trained_names(self.architecture)) == trained
-        ]
+        return list(only(self.architecture.shapes(), self.architecture, trained=trained))
 
     def _elements(self, names: Iterable[str], mesh: dict[str, int]) -> int:
         """One device's share of these weights."""

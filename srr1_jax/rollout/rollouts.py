@@ -110,7 +110,9 @@ class Rollouts:
                 efforts = [future.result() for future in wait(running, return_when=FIRST_EXCEPTION).done]
             finally:
                 failed.set()
-        waits, prefilled, flops, _ = map(sum, zip(Effort(0, 0, 0), *efforts, strict=True))
         return Effort(
-            waits, int(prefilled), flops, ends[-1] - ends[max(0, len(ends) * 19 // 20 - 1)] if ends else 0
+            search_wait=sum(effort.search_wait for effort in efforts),
+            prefilled=sum(effort.prefilled for effort in efforts),
+            flops=sum(effort.flops for effort in efforts),
+            tail=ends[-1] - ends[max(0, len(ends) * 19 // 20 - 1)] if ends else 0,
         )

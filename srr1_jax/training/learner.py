@@ -30,17 +30,6 @@ def abstract_optimiser(trained: Weights, mesh: Any) -> Optimiser:
     return {"count": count, "mu": trained, "nu": trained}
 
 
-def trainer_of(config: Config, runtime: Runtime) -> Trainer:
-    return Trainer(
-        runtime.architecture,
-        runtime.platform,
-        runtime.mesh,
-        runtime.sizes,
-        runtime.tokenizer.size,
-        config.loss,
-    )
-
-
 class Learner:
     """Every host holds all episodes and packs them alike, so hosts agree on shapes and denominators."""
 
@@ -58,7 +47,14 @@ class Learner:
         self.reference: Weights | None = None  # the trained weights at the start of RL
         self.flops = 0.0  # that all passes so far needed
         self._config, self._runtime = config, runtime
-        self.trainer = trainer_of(config, runtime)
+        self.trainer = Trainer(
+            runtime.architecture,
+            runtime.platform,
+            runtime.mesh,
+            runtime.sizes,
+            runtime.tokenizer.size,
+            config.loss,
+        )
 
     @property
     def weights(self) -> Weights:

@@ -95,10 +95,11 @@ class Run:
                 partial(phases.warm_start, self.demonstrations),
             )
             learner.reset_optimiser()
-        if config.loss.beta and rl_done < steps and rl:
-            learner.reference = self._saved_reference(warm)
-        elif config.loss.beta and rl_done < steps:
-            learner.fix_reference()
+        if config.loss.beta and rl_done < steps:
+            if rl:
+                learner.reference = self._saved_reference(warm)
+            else:
+                learner.fix_reference()
         self._take_steps("rl", rl_done, steps, learner, partial(phases.rl, self.questions))
 
     def evaluate_checkpoint(self) -> dict[str, Any] | None:
