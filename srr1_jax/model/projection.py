@@ -17,26 +17,35 @@ def project(
     weight: Float[Array, "outputs inputs"],
     dtype: DTypeLike | None = None,
 ) -> Float[Array, "*batch outputs"]:
-    if 1 < math.prod(x.shape[:-1]) <= platform.few_tokens:
-        product = jnp.einsum("oi,ti->ot", weight, flat(x), preferred_element_type=dtype)
+    if math.prod(x.shape[:-1]) <= platform.few_tokens:
+        product = jnp.dot(weight, _transposed(flat(x)), preferred_element_type=dtype)
         return barrier(product).T.reshape(*x.shape[:-1], -1)
-    if platform.orders_matmuls and dtype is None and len(weight) > x.shape[-1]:
-        return _widen(x, weight)
+    return (_in_order if platform.orders_matmuls else _multiply)(x, weight, dtype)
+
+
+def _multiply(x: Array, weight: Array, dtype: DTypeLike | None) -> Array:
     return jnp.einsum("...i,oi->...o", x, weight, preferred_element_type=dtype)
 
 
-@jax.custom_vjp
-def _widen(x: Array, weight: Array) -> Array:
-    return jnp.einsum("...i,oi->...o", x, weight)
+def _backward(dtype: DTypeLike | None, saved: tuple[Array, Array], d_y: Array) -> tuple[Array, Array]:
+    """A CPU transposes the first operand in memory. Making that the narrow one saves a fifth of the MLP.
+
+    The logits, which alone have a `dtype`, come too few at a time for that to pay.
+    """
+    x, weight = saved
+    d_y = barrier(d_y.astype(x.dtype))  # operands of two types would be multiplied in the wider
+    if dtype is None and len(weight) > x.shape[-1]:
+        return jnp.dot(d_y, weight), barrier(_transposed(flat(x)) @ flat(d_y)).T
+    return jnp.dot(d_y, weight), jnp.einsum("to,ti->oi", flat(d_y), flat(x))
 
 
-def _widen_backward(saved: tuple[Array, Array], d_y: Array) -> tuple[Array, Array]:
-    """A CPU transposes the first operand in memory. Making that the narrow one saves a fifth of the MLP."""
-    (x, weight), d_y = saved, barrier(d_y)
-    return jnp.dot(d_y, weight), barrier(barrier(flat(x).T) @ flat(d_y)).T
+_in_order = jax.custom_vjp(_multiply, nondiff_argnums=(2,))
+_in_order.defvjp(lambda x, weight, dtype: (_multiply(x, weight, dtype), (x, weight)), _backward)
 
 
-_widen.defvjp(lambda x, weight: (_widen.fun(x, weight), (x, weight)), _widen_backward)
+def _transposed(x: Float[Array, "rows columns"]) -> Float[Array, "columns rows"]:
+    """In memory too. XLA multiplies bf16 in float32 if an operand is only marked as transposed."""
+    return barrier(x.T[None])[0]
 
 
 def flat(x: Float[Array, "*batch features"]) -> Float[Array, "tokens features"]:

@@ -26,6 +26,7 @@ from srr1_jax.model.kernels.softmax import (
 from srr1_jax.platform import Platform
 
 Grouped = Float[Array, "blocks kv_heads grouped dim"]
+ByHead = Float[Array, "kv_heads tokens dim"]
 
 
 class QueryBlock(NamedTuple):
@@ -54,21 +55,22 @@ def _plan(platform: Platform, heads: Heads, asking: PerQuery, places: PerKey, en
 
 def _attend_row(_: Platform, blocks: QueryBlock, queries: Queries, keys: Keys, values: Keys) -> Queries:
     by_block = queries.reshape(len(blocks.chunks), -1, *queries.shape[1:])
-    attended = _attend(group_heads(by_block, keys.shape[1]), keys, values, blocks)
+    attended = _attend(group_heads(by_block, keys.shape[1]), keys.swapaxes(0, 1), values.swapaxes(0, 1), blocks)
     return ungroup_heads(attended, by_block.shape[1]).reshape(queries.shape)
 
 
-def _chunk(keys: Keys, values: Keys, block: QueryBlock, index: Array) -> tuple[Array, Array, Array]:
+def _chunk(keys: ByHead, values: ByHead, block: QueryBlock, index: Array) -> tuple[Array, Array, Array]:
     wanted, visible = block.keys[index], sees(block.queries, block.places[index], block.ends[index])[None]
-    return keys[wanted].swapaxes(0, 1), values[wanted].swapaxes(0, 1), visible
+    at = jnp.arange(len(keys))[:, None], wanted[None]
+    return keys[at], values[at], visible
 
 
 @jax.custom_vjp
-def _attend(queries: Grouped, keys: Keys, values: Keys, blocks: QueryBlock) -> Grouped:
+def _attend(queries: Grouped, keys: ByHead, values: ByHead, blocks: QueryBlock) -> Grouped:
     return _forward(queries, keys, values, blocks)[0]
 
 
-def _forward(queries: Grouped, keys: Keys, values: Keys, blocks: QueryBlock) -> tuple[Grouped, tuple]:
+def _forward(queries: Grouped, keys: ByHead, values: ByHead, blocks: QueryBlock) -> tuple[Grouped, tuple]:
     def attend_block(inputs: tuple) -> tuple[Array, Array]:
         queries, block = inputs
         return attend_chunks(queries, lambda index: _chunk(keys, values, block, index), block.chunks)
@@ -77,7 +79,7 @@ def _forward(queries: Grouped, keys: Keys, values: Keys, blocks: QueryBlock) -> 
     return attended, (queries, keys, values, blocks, attended, log_mass)
 
 
-def _backward(saved: tuple, d_attended: Grouped) -> tuple[Grouped, Keys, Keys, None]:
+def _backward(saved: tuple, d_attended: Grouped) -> tuple[Grouped, ByHead, ByHead, None]:
     all_queries, keys, values, blocks, attended, all_log_mass = saved
 
     def add_block(totals: tuple[Array, Array], inputs: tuple) -> tuple[tuple[Array, Array], Array]:
@@ -85,12 +87,12 @@ def _backward(saved: tuple, d_attended: Grouped) -> tuple[Grouped, Keys, Keys, N
 
         def add_chunk(index: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             d_queries, d_keys, d_values = sums
-            chunk, wanted = _chunk(keys, values, block, index), block.keys[index]
+            chunk, at = _chunk(keys, values, block, index), (jnp.arange(len(keys))[:, None], block.keys[index][None])
             weights, d_scores = score_gradients(queries, chunk, log_mass, d_out, d_mean)
             return (
                 d_queries + matmul("hqk,hkd->hqd", d_scores, chunk[0]),
-                d_keys.at[wanted].add(matmul("hqk,hqd->khd", d_scores, queries), unique_indices=True),
-                d_values.at[wanted].add(matmul("hqk,hqd->khd", weights, d_out), unique_indices=True),
+                d_keys.at[at].add(matmul("hqk,hqd->hkd", d_scores, queries), unique_indices=True),
+                d_values.at[at].add(matmul("hqk,hqd->hkd", weights, d_out), unique_indices=True),
             )
 
         sums = jax.lax.fori_loop(0, block.chunks, add_chunk, (jnp.zeros(queries.shape, jnp.float32), *totals))
