@@ -22,12 +22,16 @@ from srr1_jax.model.folder import ModelFiles
 from srr1_jax.model.runtime import Runtime
 from srr1_jax.model.sizes import GIB
 from srr1_jax.model.weights import load_weights
+from srr1_jax.plan.programs import Programs
 from srr1_jax.system.devices import matmul_rate
 from srr1_jax.system.huge_pages import restart_with_huge_pages
-from srr1_jax.training.loss import group_advantages
+from srr1_jax.training.loss import equal_rewards, group_advantages
 from srr1_jax.training.optimiser import Optimiser
-from srr1_jax.training.phases import GRPO
+from srr1_jax.training.phases import GRPO, questions_at
 from srr1_jax.training.trainer import Trainer
+from srr1_jax.training.tree import live_size
+
+STEP = 1
 
 
 def random_weights(wanted: Weights) -> Weights:
@@ -40,9 +44,13 @@ def random_weights(wanted: Weights) -> Weights:
     }
 
 
+def rewards_of(config: Config, group: Sequence[Episode]) -> list[float]:
+    return [srr1.reward(episode, config)["reward"] for episode in group]
+
+
 def turns_for_peers(config: Config, groups: Sequence[Sequence[Episode]]) -> dict[str, Any]:
     def describe(group: Sequence[Episode]) -> list[dict[str, Any]]:
-        rewards = [srr1.reward(episode, config)["reward"] for episode in group]
+        rewards = rewards_of(config, group)
         return [
             {
                 "advantage": float(advantage),
@@ -68,8 +76,27 @@ def peak_gib() -> float:
     return (device.memory_stats() or {}).get("peak_bytes_in_use", math.nan) / GIB
 
 
+def compile_step(config: Config, runtime: Runtime, grpo: GRPO, groups: list[list[Episode]] | None) -> None:
+    """Compiles the sampler's programs and, given the step's `groups`, those of its update."""
+    programs = Programs(
+        config, runtime.architecture, runtime.platform, runtime.sizes, runtime.mesh, runtime.replicas[0]
+    )
+    programs.sampler, programs.update = grpo.rollouts.samplers[0], grpo.trainer.programs
+    keys: list[tuple] = [("prefill", rows) for rows in runtime.platform.prefill_sizes]
+    keys += [("decode", slots) for slots in programs.sampler.decode_sizes]
+    if groups:
+        rewards = [rewards_of(config, group) for group in groups]
+        compared = list(map(group_advantages, rewards)), list(map(equal_rewards, rewards))
+        (batch,) = grpo.batches(STEP, groups, *compared)
+        keys += [("score", rows.tokens.shape[1]) for rows in batch.kl_rows.micro_batches]
+        keys += [("accumulate", rows.tokens.shape[1], live_size(rows)) for rows in batch.rows.micro_batches]
+        keys += [("apply",)]
+    for key in dict.fromkeys(keys):
+        programs[key].function.lower(*programs[key].arguments).compile()
+    grpo.rollouts.place(grpo.trainer.weights)
+
+
 def time_step(grpo: GRPO, rollouts_only: bool) -> dict[str, float]:
-    """The second of two steps. The first is the warm-up, and pays for tracing and compiling."""
     compiling: list[float] = []
 
     def note(event: str, seconds: float, **_: Any) -> None:
@@ -77,24 +104,17 @@ def time_step(grpo: GRPO, rollouts_only: bool) -> dict[str, float]:
             compiling.append(seconds)
 
     jax.monitoring.register_event_duration_secs_listener(note)
-    for step in (1, 2):
-        warmed, flops = len(compiling), grpo.trainer.flops
-        if rollouts_only:
-            started = time.perf_counter()
-            grpo.play(step, lambda _: None)
-            metrics = {"rollout_seconds": time.perf_counter() - started}
-        else:
-            metrics = grpo.step(step, lambda _: None).metrics
-        print(f"step {step}: {json.dumps(metrics)}", file=sys.stderr)
-    if len(compiling) > warmed:
-        print(f"warning: the timed step compiled for {sum(compiling[warmed:]):.1f} s", file=sys.stderr)
-    figures = {"rollout_s": metrics["rollout_seconds"], "compile_s": sum(compiling), "peak_gib": peak_gib()}
-    if not rollouts_only:
-        figures |= {
-            "update_s": metrics["update_seconds"],
-            "update_tflop": (grpo.trainer.flops - flops) / 1e12,
-        }
-    return figures
+    if rollouts_only:
+        started = time.perf_counter()
+        grpo.play(STEP, lambda _: None)
+        figures = {"rollout_s": time.perf_counter() - started}
+    else:
+        metrics = grpo.step(STEP, lambda _: None).metrics
+        print(json.dumps(metrics), file=sys.stderr)
+        figures = {f"{part}_s": metrics[f"{part}_seconds"] for part in ("rollout", "update")}
+        figures["update_tflop"] = grpo.trainer.flops / 1e12
+    print(f"compiling took {sum(compiling):.1f} s of the timed step", file=sys.stderr)
+    return figures | {"peak_gib": peak_gib()}
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -124,10 +144,12 @@ def main(arguments: argparse.Namespace) -> None:
     if config.loss.beta:
         trainer.fix_reference()
     sections = config.train, config.loss, config.rollout
-    result = time_step(
-        GRPO(trainer, replay, replay.agent, list(workload.groups), lambda _: 1.0, *sections, config.seed),
-        arguments.rollouts_only,
-    )
+    grpo = GRPO(trainer, replay, replay.agent, list(workload.groups), lambda _: 1.0, *sections, config.seed)
+    asked = questions_at(grpo.questions, config.train.batch, config.seed, STEP)
+    in_order = [groups[grpo.questions.index(question)] for question in asked]
+    started = time.perf_counter()
+    compile_step(config, runtime, grpo, None if arguments.rollouts_only else in_order)
+    result = {"compile_s": time.perf_counter() - started} | time_step(grpo, arguments.rollouts_only)
     rate = matmul_rate(jax.local_devices()[0], runtime.sizes.dtype)
     result["matmul_tflops"] = rate * (1 if jax.default_backend() == "cpu" else jax.device_count()) / 1e12
     print(json.dumps({name: round(value, 4) for name, value in result.items()}))

@@ -24,7 +24,6 @@ def get_config() -> ConfigDict:
     config.train.group = 4
     config.train.learning_rate = 2e-5
     config.train.row_tokens = 1024
-    config.rollout.slots = 16
     config.eval.limit = 16
     config.checkpoint.keep = 1
     return config

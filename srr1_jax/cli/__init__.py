@@ -1,5 +1,6 @@
 """The command line: arguments in, one call out, and an exit status."""
 
+import gc
 import os
 import signal
 import sys
@@ -15,7 +16,11 @@ lazy from srr1_jax.cli import commands
 
 def launch() -> int:
     restart_with_huge_pages()
-    return main(sys.argv[1:])
+    # The libraries make a million lasting objects. Searching them for cycles takes seconds, twice.
+    gc.set_threshold(100_000)
+    status = main(sys.argv[1:])
+    gc.freeze()
+    return status
 
 
 def main(argv: Sequence[str]) -> int:

@@ -85,7 +85,6 @@ def ask(args: Namespace) -> None:
             print(segment_text(segment), flush=True)
         shown = len(episode.segments)
 
-    args.overrides.setdefault("rollout.slots", 1)  # a batch of one decodes fastest
     with _policy(args) as policy:
         (episode,) = policy.play([args.question], watch)
     answer = plain(policy.method.predict(episode)) or "(none)"

@@ -17,6 +17,7 @@ from srr1_jax.system.progress import say
 
 HEARTBEAT_SECONDS = 60
 ROOM_FOR_PROGRAMS = 256 << 20  # bytes; JAX never replaces a compiled program that a full disk cut short
+WORTH_KEEPING = 0.1  # seconds of compiling; each weight is laid out by a program that takes a few tenths
 MOST_MAPPINGS = 30_000  # of memory; Linux allows a process 65,530, and one run adds about 10,000
 NVIDIA, GOOGLE, DISPLAY = "0x10de", "0x1ae0", "0x03"  # PCI's vendors, and its class of graphics cards
 # The device ids of TPUs. Google's network cards are not among them.
@@ -51,6 +52,7 @@ def _unload_earlier_programs() -> None:
 def _keep_programs(folder: Path, platform: Platform) -> None:
     """Caches compiled programs in `folder`. If it cannot be written it is still read, and nothing fails."""
     jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", WORTH_KEEPING)
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache entry")
     if free_bytes(folder) < ROOM_FOR_PROGRAMS:
         say(f"{folder} is read-only or nearly full; to keep compiled programs, set SRR1_CACHE to another.")

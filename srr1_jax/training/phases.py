@@ -94,7 +94,7 @@ class GRPO:
         rewards = [[record["reward"] for record in group] for group in records]
         advantages = [group_advantages(group, self.loss.scale_by_std) for group in rewards]
         are_equal, share = [equal_rewards(group) for group in rewards], self.schedule(step)
-        batches = self._batches(step, groups, advantages, are_equal)
+        batches = self.batches(step, groups, advantages, are_equal)
         scale = share * trainer.optimiser.scale  # for AdamW, this step's learning rate
         with jax.profiler.TraceAnnotation("update"):
             update = trainer.update(batches, scale, check_all_hosts)
@@ -152,7 +152,7 @@ class GRPO:
         order = [divmod(index, hosts) for index in range(len(questions))]
         return [groups[host][i] for i, host in order], [records[host][i] for i, host in order], stats
 
-    def _batches(
+    def batches(
         self, step: int, groups: list[list[Episode]], advantages: list[np.ndarray], are_equal: list[bool]
     ) -> list[Batch]:
         """One for each of `train.updates`, with its share of the groups."""

@@ -55,14 +55,19 @@ def _plan(platform: Platform, heads: Heads, asking: PerQuery, places: PerKey, en
 
 def _attend_row(_: Platform, blocks: QueryBlock, queries: Queries, keys: Keys, values: Keys) -> Queries:
     by_block = queries.reshape(len(blocks.chunks), -1, *queries.shape[1:])
-    attended = _attend(group_heads(by_block, keys.shape[1]), keys.swapaxes(0, 1), values.swapaxes(0, 1), blocks)
+    # Chunks are gathered by head. If each were transposed, a CPU would multiply bf16 in float32.
+    by_head = keys.swapaxes(0, 1), values.swapaxes(0, 1)
+    attended = _attend(group_heads(by_block, keys.shape[1]), *by_head, blocks)
     return ungroup_heads(attended, by_block.shape[1]).reshape(queries.shape)
 
 
+def _at(keys: ByHead, block: QueryBlock, index: Array) -> tuple[Array, Array]:
+    return jnp.arange(len(keys))[:, None], block.keys[index][None]
+
+
 def _chunk(keys: ByHead, values: ByHead, block: QueryBlock, index: Array) -> tuple[Array, Array, Array]:
-    wanted, visible = block.keys[index], sees(block.queries, block.places[index], block.ends[index])[None]
-    at = jnp.arange(len(keys))[:, None], wanted[None]
-    return keys[at], values[at], visible
+    at = _at(keys, block, index)
+    return keys[at], values[at], sees(block.queries, block.places[index], block.ends[index])[None]
 
 
 @jax.custom_vjp
@@ -87,7 +92,7 @@ def _backward(saved: tuple, d_attended: Grouped) -> tuple[Grouped, ByHead, ByHea
 
         def add_chunk(index: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             d_queries, d_keys, d_values = sums
-            chunk, at = _chunk(keys, values, block, index), (jnp.arange(len(keys))[:, None], block.keys[index][None])
+            chunk, at = _chunk(keys, values, block, index), _at(keys, block, index)
             weights, d_scores = score_gradients(queries, chunk, log_mass, d_out, d_mean)
             return (
                 d_queries + matmul("hqk,hkd->hqd", d_scores, chunk[0]),
