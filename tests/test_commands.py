@@ -217,3 +217,18 @@ def test_after_prepare_training_needs_no_hub(fluent, tmp_path):
         assert (status, hub.requests) == (0, []), output
     assert "step 2/2  reward" in output
     assert "\x1b" not in output
+
+
+@pytest.mark.large
+def test_eval_and_ask_find_the_programs_that_the_quickstart_compiled(random_model, tmp_path):
+    def compiled_after(*command):
+        ((status, output),) = runs.finish(runs.start(command, SRR1_CACHE=str(tmp_path / "cache")))
+        assert status == 0, output
+        return sorted(tmp_path.glob("cache/compiled/jit_decode-*"))
+
+    settings = {"model.path": random_model, "workdir": (run := tmp_path / "run"), "eval.limit": 2}
+    settings |= {"warm_start.steps": 1, "train.steps": 0}
+    first = compiled_after("train", "--config=quickstart", *runs.flags(settings))
+    assert first
+    assert compiled_after("eval", "--checkpoint", run, "--limit=2", "--output", tmp_path / "out") == first
+    assert compiled_after("ask", "--checkpoint", run, "Who?") == first

@@ -52,7 +52,8 @@ def _unload_earlier_programs() -> None:
 def _keep_programs(folder: Path, platform: Platform) -> None:
     """Caches compiled programs in `folder`. If it cannot be written it is still read, and nothing fails."""
     jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", WORTH_KEEPING)
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", WORTH_KEEPING)
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache entry")
     if free_bytes(folder) < ROOM_FOR_PROGRAMS:
         say(f"{folder} is read-only or nearly full; to keep compiled programs, set SRR1_CACHE to another.")
