@@ -16,11 +16,8 @@ lazy from srr1_jax.cli import commands
 
 def launch() -> int:
     restart_with_huge_pages()
-    # The libraries make a million lasting objects. Searching them for cycles takes seconds, twice.
-    gc.set_threshold(100_000)
-    status = main(sys.argv[1:])
-    gc.freeze()
-    return status
+    gc.set_threshold(100_000)  # else searching the libraries' objects for cycles takes a second of each start
+    return main(sys.argv[1:])
 
 
 def main(argv: Sequence[str]) -> int:
