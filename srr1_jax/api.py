@@ -103,6 +103,7 @@ def _named(registry: Registry, overrides: Settings, *objects: object) -> dict[st
             raise UserError(f"{key} is given both as an argument and as an override; leave one out")
         if (value := named.get(key) if value is None else value) is not None:
             named[key] = registry.add(value)
-    if isinstance(methods := named.get("eval.methods"), list | tuple):
-        named["eval.methods"] = [registry.add(each) for each in methods]
+    for key in ("eval.methods", "eval.metrics"):
+        if isinstance(listed := named.get(key), list | tuple):
+            named[key] = [registry.add(each) for each in listed]
     return named

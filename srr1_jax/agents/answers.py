@@ -42,6 +42,11 @@ def exact_match(prediction: str, answers: Sequence[str]) -> int:
     return int(any(predicted and predicted == gold for predicted, gold in pairs))
 
 
+def covers_answer(prediction: str, answers: Sequence[str]) -> int:
+    """Cover-EM as papers report it: a normalised gold is a substring of the normalised prediction."""
+    return int(any(gold and gold in normalise(prediction) for gold in map(normalise, answers)))
+
+
 def f1_score(prediction: str, answers: Sequence[str]) -> float:
     def overlap(predicted: list[str], gold: list[str]) -> float:
         if predicted != gold and CLOSED_ANSWERS & {" ".join(predicted), " ".join(gold)}:

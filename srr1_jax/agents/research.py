@@ -35,21 +35,25 @@ def run(env: Environment) -> Steps:
         )
 
 
-def well_formed_answer(episode: Episode) -> str | None:
-    """The boxed answer, if the format passes the checks of ReSearch's authors. Text may stand anywhere."""
+def read_format(episode: Episode) -> tuple[str | None, str]:
+    """The boxed answer if the checks of ReSearch's authors pass; else None, and which check fails."""
     text = "".join(s.text if s.source == "policy" else render([]) for s in episode.segments)
     order = "".join(LETTERS[tag] for tag in re.findall("|".join(LETTERS), text))
-    formed = (
-        not episode.truncated
-        and text.count("<think>") == text.count("</think>") > 0
-        and text.count("<answer>") == text.count("</answer>") == 1
-        and SEARCHES_ANSWERED.fullmatch(order)
-    )
-    return last_box(last_tagged(text, "answer")) if formed else None
+    answer = last_box(last_tagged(text, "answer"))
+    checks = {
+        "it was cut off": not episode.truncated,
+        "<think> and </think> are missing or unpaired": text.count("<think>") == text.count("</think>") > 0,
+        "there is not exactly one <answer> and </answer>": text.count("<answer>")
+        == text.count("</answer>")
+        == 1,
+        "a <search> is not closed and followed by its result": SEARCHES_ANSWERED.fullmatch(order),
+        "the answer has no \\boxed{}": answer is not None,
+    }
+    return next(((None, fault) for fault, holds in checks.items() if not holds), (answer, ""))
 
 
 def reward(episode: Episode, config: Config) -> Parts:
-    answer = well_formed_answer(episode)
+    answer, _ = read_format(episode)
     formed, f1 = answer is not None, f1_score(answer or "", episode.question.answers)
     return {"format": formed, **formula(episode, formed, f1, config.reward)}
 
@@ -57,7 +61,7 @@ def reward(episode: Episode, config: Config) -> Parts:
 def formula(episode: Episode, formed: float, f1: float, weights: RewardConfig) -> Parts:
     """r = F F1, or F base where F1 is 0."""
     if not formed:
-        return malformed(episode)
+        return malformed(episode, read_format(episode)[1])
     return summed(
         [("F1 of the boxed answer", f1) if f1 else ("The format is right, but F1 is 0", weights.base)]
     )

@@ -48,9 +48,11 @@ def scores_of(result: object, episode: Episode, method: Method) -> Record:
 def format_and_f1(method: Method, episode: Episode, config: Config) -> Parts:
     """The reward for computed answers, which no passage contains. The method's own judges the format."""
     is_plain = not (isinstance(method.reward, GroupReward) or inspect.iscoroutinefunction(method.reward))
-    own, _ = _parts_and_terms(method.reward(episode, config) if method.reward and is_plain else {})
+    own, terms = _parts_and_terms(method.reward(episode, config) if method.reward and is_plain else {})
     formed = own.get("format", int(not episode.truncated))
     f1 = f1_score(method.predict(episode), episode.question.answers)
+    if not formed and terms and not any(amount for _, amount in terms):  # they say what is wrong
+        return {**own, "format": formed, **summed(terms)}
     return {**own, "format": formed, **f1_formula(episode, formed, f1, config.reward)}
 
 

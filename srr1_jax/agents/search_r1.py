@@ -55,7 +55,7 @@ def reward(episode: Episode, config: Config) -> Parts:
 def formula(episode: Episode, formed: float, em: float) -> Parts:
     """r = F EM, where F says that there is an answer."""
     if not formed:
-        return malformed(episode)
+        return malformed(episode, "no answer stands between <answer> and </answer>")
     return summed([("Exact match with a gold answer" if em else "No exact match", em)])
 
 

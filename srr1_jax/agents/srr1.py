@@ -15,7 +15,7 @@ from srr1_jax.agents.answers import (
 )
 from srr1_jax.agents.documents import numbered, titled
 from srr1_jax.agents.environment import Environment, Fact, Method, Steps
-from srr1_jax.agents.tags import Element, last_tagged, matches_grammar, parse_elements
+from srr1_jax.agents.tags import Element, Malformed, last_tagged, parse_elements
 from srr1_jax.agents.terms import Parts, Term, malformed, summed
 from srr1_jax.config import Config, RewardConfig
 from srr1_jax.episode import Episode, Passage
@@ -41,7 +41,16 @@ The shape of a reply:
 <answer>The answer is \boxed{short answer}</answer>"""
 
 TAGS = ("think", "query", "documents", "documents_refine", "answer")
-GRAMMAR = "think (think |query retriever documents_refine |query notice (documents_refine )?)*answer "
+# What may follow each element, where "" is the start and the end. A retriever and a notice are the host's.
+FOLLOWERS = {
+    "": ("think",),
+    "think": ("think", "query", "answer"),
+    "query": ("retriever", "notice"),
+    "retriever": ("documents_refine",),
+    "notice": ("documents_refine", "think", "query", "answer"),
+    "documents_refine": ("think", "query", "answer"),
+    "answer": ("",),
+}
 NOTICE = "\n<documents>\nNo searches are left. Answer with what you know.\n</documents>"
 # Why D and why R is 0 or 1.
 REASONS = (
@@ -78,17 +87,25 @@ def run(env: Environment, drop_documents: bool = True) -> Steps:
             return
 
 
-def well_formed(episode: Episode) -> list[Element]:
-    """The episode's elements if its format is right; else none."""
-    elements = parse_elements(episode, TAGS)
-    if (
-        episode.truncated
-        or elements is None
-        or not matches_grammar(elements, GRAMMAR)
-        or last_box(elements[-1].text) is None
-    ):
-        return []
-    return elements if all(text.strip() for tag, text in elements if tag == "query") else []
+def read_format(episode: Episode) -> tuple[list[Element], str]:
+    """The episode's elements if its format is right; else none, and what is wrong."""
+    try:
+        elements = parse_elements(episode, TAGS)
+    except Malformed as fault:
+        return [], str(fault)
+    for before, after in pairwise(["", *(element.tag for element in elements), ""]):
+        if after not in FOLLOWERS[before]:
+            wanted = " or ".join(dict.fromkeys(map(_spoken, FOLLOWERS[before])))
+            return [], f"{_spoken(after)} comes after {_spoken(before, 'the question')}, in place of {wanted}"
+    if last_box(elements[-1].text) is None:
+        return [], "the answer has no \\boxed{}"
+    if not all(text.strip() for tag, text in elements if tag == "query"):
+        return [], "a query is empty"
+    return [] if episode.truncated else elements, ""
+
+
+def _spoken(tag: str, nothing: str = "the end") -> str:
+    return {"": nothing, "retriever": "the results", "notice": "the results"}.get(tag, f"<{tag}>")
 
 
 def reward(episode: Episode, config: Config) -> Parts:
@@ -99,7 +116,7 @@ def reward(episode: Episode, config: Config) -> Parts:
 
 def measure(episode: Episode) -> dict[str, float]:
     """F, D and R, and the other parts that are logged beside the reward."""
-    answers, elements = episode.question.answers, well_formed(episode)
+    answers, elements = episode.question.answers, read_format(episode)[0]
     searches = [[titled(p, "\n") for p in s.passages] for s in episode.segments if s.source == "retriever"]
     refinements = [after.text for element, after in pairwise(elements) if element.tag == "retriever"]
     retrieved = bool(searches) and any(contains_answer(passage, answers) for passage in searches[-1])
@@ -120,7 +137,7 @@ def formula(
 ) -> Parts:
     """r = F (base + D retrieval + [D] (count + R refine + [R] F1)), where a gate [ ] that is off is 1."""
     if not parts["format"]:
-        return malformed(episode)
+        return malformed(episode, read_format(episode)[1])
     searches, retrieved, refined = episode.searches, int(parts["retrieved"]), int(parts["refined"])
     why_d, why_r = YES_NO_REASONS if "yes_no_right" in parts else REASONS
     if not searches:

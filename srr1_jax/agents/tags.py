@@ -15,8 +15,12 @@ class Element(NamedTuple):
     text: str
 
 
-def parse_elements(episode: Episode, tags: Sequence[str]) -> list[Element] | None:
-    """The episode's elements, or None if the policy wrote outside `tags`, nested one or left one open."""
+class Malformed(ValueError):
+    """An episode breaks its method's format. The message says how."""
+
+
+def parse_elements(episode: Episode, tags: Sequence[str]) -> list[Element]:
+    """The episode's elements. The policy must not write outside `tags`, nest one or leave one open."""
     pattern = re.compile(f"(</?(?:{'|'.join(tags)})>)")
     elements = []
     for source, segments in itertools.groupby(episode.segments, lambda segment: segment.source):
@@ -24,18 +28,19 @@ def parse_elements(episode: Episode, tags: Sequence[str]) -> list[Element] | Non
             elements += [Element(source, "") for _ in segments]
             continue
         parts = pattern.split("".join(segment.text for segment in segments))
-        if len(parts) % 4 != 1 or any(between.strip() for between in parts[::4]):
-            return None
-        for opening, text, closing in zip(parts[1::4], parts[2::4], parts[3::4], strict=True):
-            if closing != f"</{opening[1:]}":
-                return None
-            elements.append(Element(opening[1:-1], text))
+        for outside, opening, text, closing in itertools.batched(
+            [*parts, *[""] * (-len(parts) % 4)], 4, strict=True
+        ):
+            if outside.strip():
+                raise Malformed(f"“{' '.join(outside.split()):.40}” stands outside the tags")
+            if opening.startswith("</"):
+                raise Malformed(f"{opening} closes nothing")
+            if opening and closing != f"</{opening[1:]}":
+                raise Malformed(
+                    f"{opening} is " + (f"still open at {closing}" if closing else "never closed")
+                )
+            elements += [Element(opening[1:-1], text)] * bool(opening)
     return elements
-
-
-def matches_grammar(elements: Sequence[Element], grammar: str) -> bool:
-    """Whether the elements' tags, each followed by a space, match the regular expression `grammar`."""
-    return re.fullmatch(grammar, "".join(f"{element.tag} " for element in elements)) is not None
 
 
 def last_tagged(text: str, tag: str) -> str:

@@ -16,9 +16,7 @@ def summed(*brackets: Sequence[Term]) -> Parts:
     return {"reward": total, "terms": [term for bracket in brackets for term in bracket]}
 
 
-def malformed(episode: Episode) -> Parts:
-    """The reward of an episode whose format is wrong, which is 0."""
-    cause = (
-        f"{episode.limit or 'a limit'} cut the episode off" if episode.truncated else "the format is wrong"
-    )
-    return summed([(f"F = 0: {cause}, so nothing else counts", 0.0)])
+def malformed(episode: Episode, fault: str = "") -> Parts:
+    """The reward of an episode whose format is wrong, which is 0. `fault` says how it is wrong."""
+    cause = f"{episode.limit or 'a limit'} cut the episode off" if episode.truncated else fault
+    return summed([(f"F = 0: {cause or 'the format is wrong'}, so nothing else counts", 0.0)])

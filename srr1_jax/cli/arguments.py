@@ -64,7 +64,9 @@ def build_parser() -> Parser:
     export.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
     export.add_argument("--adapter", action="store_true", help="write only the adapters, as a PEFT folder")
     compare = command("compare", "join evaluations into one table, with paired differences", config=None)
-    compare.add_argument("folders", nargs="+", metavar="DIR", help="an evaluation's folder, or a workdir")
+    compare.add_argument("folders", nargs="*", metavar="DIR", help="an evaluation's folder, or a workdir")
+    together = "average these as seeds of one recipe; runs that differ only in `seed` need no flag"
+    compare.add_argument("--seeds", nargs="+", action="append", default=[], metavar="DIR", help=together)
     compare.add_argument("--format", choices=("text", "markdown", "json"), default="text")
     report = command("report", "write one HTML page with curves, results and episodes", config=None)
     report.add_argument("folders", nargs="+", metavar="WORKDIR", help="or an evaluation's folder")

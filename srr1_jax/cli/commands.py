@@ -16,7 +16,8 @@ lazy from srr1_jax.config.inputs import retriever_config
 lazy from srr1_jax.data import read_questions
 lazy from srr1_jax.data.solved import episode_files, read_solved
 lazy from srr1_jax.episode import Episode
-lazy from srr1_jax.evaluation.compare import find_all, join, remarks
+lazy from srr1_jax.evaluation.compare import find_groups, join_groups, remarks
+lazy from srr1_jax.evaluation.of_run import results_table
 lazy from srr1_jax.evaluation.score import score_file, scoring_config
 lazy from srr1_jax.evaluation.tables import format_table
 lazy from srr1_jax.model.jax_setup import hide_accelerators
@@ -47,8 +48,8 @@ def train(args: Namespace) -> None:
             read_lines(locate(config.workdir) / "eval" / "episodes.jsonl"), key=lambda line: line["reward"]
         )
         question = best["question"]
-        print(f"\n{format_table(results['rows'], notes=results['notes'])}")
-        print(f"\nThe best-rewarded of these episodes:\n\n{episode_text(best)}")
+        print(f"\nThe evaluation's best-rewarded episode:\n\n{episode_text(best)}")
+        print(f"\n{results_table(results)}")
     code = {"method": config.method, "retriever.backend": config.retriever.backend}
     trusted = "".join(f" --config.{key}={shlex.quote(name)}" for key, name in code.items() if ":" in name)
     data = "" if config.data.eval else " --config.data.eval=FILE"
@@ -142,8 +143,10 @@ def export(args: Namespace) -> None:
 
 def compare(args: Namespace) -> None:
 
-    rows, notes = join(evaluations := find_all(args.folders))
-    print(format_table(rows, args.format, remarks(evaluations)), flush=True)
+    rows, notes = join_groups(groups := find_groups(args.folders, args.seeds))
+    print(
+        format_table(rows, args.format, remarks([e for group in groups for e in group.members])), flush=True
+    )
     for note in notes:
         print(f"srr1: warning: {note}", file=sys.stderr)
 

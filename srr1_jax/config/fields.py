@@ -34,7 +34,7 @@ class Traits:
     may_change: bool = False  # when a run resumes
     training: bool = False  # nothing but training reads it
     local: bool = False  # it belongs to one machine or one command, so a checkpoint does not bring it
-    names: Literal["", "path", "paths", "url", "code", "methods"] = ""
+    names: Literal["", "path", "paths", "url", "code", "list"] = ""
     choices: tuple[str, ...] = ()  # the built-in ones, where a user's own code may stand in their place
 
 

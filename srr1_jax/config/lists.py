@@ -4,6 +4,7 @@ import glob
 import os
 
 BUILT_IN = "builtin:"
+FIRST_EDITION = "@1"  # after a built-in source's name
 
 
 def split_list(setting: str) -> list[str]:
@@ -18,6 +19,14 @@ def split_list(setting: str) -> list[str]:
 
 def names_own_data(setting: str | None) -> bool:
     return any(not source.startswith(BUILT_IN) for source in split_list(setting or ""))
+
+
+def first_edition(setting: str) -> str:
+    """The sources, with each built-in one as version 0.1.0 had it."""
+    return ",".join(
+        source.removesuffix(FIRST_EDITION) + FIRST_EDITION if source.startswith(BUILT_IN) else source
+        for source in split_list(setting)
+    )
 
 
 def _exists(item: str) -> bool:

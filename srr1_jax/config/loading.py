@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from srr1_jax.config.fields import Settings
 from srr1_jax.config.files import preset_files, run_config_file, run_preset
-from srr1_jax.config.lists import names_own_data
+from srr1_jax.config.lists import FIRST_EDITION, first_edition, names_own_data
 from srr1_jax.config.options import PREFIX, Options
 from srr1_jax.config.schema import FIELDS, TRAITS, Config, field_of
 from srr1_jax.config.values import checked, without_secrets
@@ -88,8 +88,19 @@ def saved_config(settings: Settings, overrides: Mapping[str, object] = {}) -> Co
     keys = ("data.train", "retriever.corpus")
     brings_own = any(names_own_data(checked(key, overrides[key])) for key in keys if key in overrides)
     if brings_own and not any(names_own_data(saved.get(key)) for key in keys):
-        saved = {key: value for key, value in saved.items() if (key, value) not in GENERATED}
+        saved = {key: value for key, value in saved.items() if not is_generated(key, value)}
     return _combine(saved, overrides, saved.get("method"))
+
+
+def is_generated(key: str, value: object) -> bool:
+    """Whether a setting names the generated questions that are its default."""
+    return (key, str(value).removesuffix(FIRST_EDITION)) in GENERATED
+
+
+def with_first_edition(settings: Settings) -> dict[str, Any]:
+    """The settings, with the built-in data as version 0.1.0 had it."""
+    sources = (key for key, traits in TRAITS.items() if traits.names == "paths" and settings.get(key))
+    return dict(settings) | {key: first_edition(settings[key]) for key in sources}
 
 
 def changed(config: Config, changes: Settings) -> Config:
@@ -131,7 +142,8 @@ def _with_data(values: dict[str, Any]) -> dict[str, Any]:
         own = any(names_own_data(values.get(k)) for k in ("data.eval", "data.validation", "retriever.corpus"))
         train = "" if own else "builtin:train"
     if results is None:
-        results = "builtin:test" if train and not names_own_data(train) else ""
+        edition = FIRST_EDITION * train.endswith(FIRST_EDITION)
+        results = f"builtin:test{edition}" if train and not names_own_data(train) else ""
     return values | {"data.train": train, "data.eval": results}
 
 

@@ -357,7 +357,7 @@ class LossConfig:
 @dataclass(frozen=True)
 class EvalConfig:
     methods: str = setting(
-        "", "Comma-separated, for the results. Empty: `method`", names="methods", may_change=True, local=True
+        "", "Comma-separated, for the results. Empty: `method`", names="list", may_change=True, local=True
     )
     every: int | None = setting(
         None,
@@ -373,6 +373,34 @@ class EvalConfig:
         1,
         needs=needs.EVALUATION,
         may_change=True,
+    )
+    samples: int = setting(
+        1,
+        "Episodes for each question. Above 1, the results add "
+        "[pass@k and a majority vote](evaluation.md#samples)",
+        1,
+        needs=needs.SAMPLING,
+        may_change=True,
+    )
+    by: str = setting(
+        "",
+        "Comma-separated columns, such as `hops` or `data_source`. The results get [a row for each "
+        "value](evaluation.md#rows-for-a-column)",
+        names="list",
+        may_change=True,
+    )
+    metrics: str = setting(
+        "",
+        "[Your own columns](evaluation.md#your-own-metrics), as comma-separated `FILE.py:NAME`",
+        names="list",
+        may_change=True,
+        local=True,
+    )
+    before: bool = setting(
+        True,
+        "`train` also evaluates the weights with which RL began, and gives the paired difference",
+        may_change=True,
+        training=True,
     )
     temperature: float = setting(0.7, "For `eval` and `ask`; 0 is greedy", 0, may_change=True)
     top_p: float = setting(0.9, "For `eval` and `ask`", 0, 1, above=True, may_change=True)

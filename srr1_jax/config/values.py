@@ -56,7 +56,7 @@ def without_secrets(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _checked_text(key: str, value: object) -> str:
     traits = TRAITS[key]
-    is_list = isinstance(value, list | tuple) and traits.names in ("paths", "methods")
+    is_list = isinstance(value, list | tuple) and traits.names in ("paths", "list")
     items = list(value) if is_list else [value]  # type: ignore[call-overload]
     if not all(isinstance(item, str | os.PathLike | int | float) for item in items):
         raise UserError(f"{key} must be text, not {value!r}")

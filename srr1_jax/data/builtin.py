@@ -1,6 +1,7 @@
-"""A small invented encyclopedia, with two- and three-hop questions in MuSiQue's format.
+"""A small invented encyclopedia, with questions of one to three hops in MuSiQue's format.
 
-Training and test are two worlds that share their wording and no name.
+Training and test are two worlds that share their wording and no name. A source whose name ends in `@1`
+is as version 0.1.0 had it, without the one-hop questions.
 """
 
 import random
@@ -8,15 +9,17 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
+from srr1_jax.config.lists import FIRST_EDITION
 from srr1_jax.data import wording
 from srr1_jax.data.wording import KINDS, RELATIONS, Relation
 from srr1_jax.system.json_types import JsonObject
 
-SOURCES = {"builtin:train": ("train",), "builtin:test": ("test",), "builtin:corpus": ("train", "test")}
+SIDES = {"builtin:train": ("train",), "builtin:test": ("test",), "builtin:corpus": ("train", "test")}
+SOURCES = (*SIDES, *(name + FIRST_EDITION for name in SIDES))
 SEED = 0
 ENTITIES = {"train": 1600, "test": 400}
-QUESTIONS = {"train": 2000, "test": 300}
-THREE_HOP_SHARE = 0.3
+QUESTIONS = {"train": 2000, "test": 300}  # of two and three hops
+THREE_HOP_SHARE = 0.3  # of those. As many again have one hop
 MENTION_SHARE = 0.3  # of passages, which then hold a name that is not the answer
 NAMESAKE_SHARE = 0.2  # of entities
 
@@ -46,8 +49,10 @@ class _Fact(NamedTuple):
 
 def records(source: str) -> tuple[list[JsonObject], list[JsonObject]]:
     """The source's questions and its passages."""
-    questions, passages = zip(*map(_world, SOURCES[source]), strict=True)
-    return [row for side in questions for row in side], [row for side in passages for row in side]
+    questions, passages = zip(*map(_world, SIDES[source.removesuffix(FIRST_EDITION)]), strict=True)
+    fewest = 2 if source.endswith(FIRST_EDITION) else 1
+    asked = [row for side in questions for row in side if len(row["question_decomposition"]) >= fewest]
+    return asked, [row for side in passages for row in side]
 
 
 @cache
@@ -71,7 +76,13 @@ def _world(side: str) -> tuple[list[JsonObject], list[JsonObject]]:
             passages.append({"title": title, "text": dice.pick(wording.NAMESAKE_TEXTS).format(title)})
     chains = _chains(dice, facts, QUESTIONS[side])
     questions = [_question(dice, f"{side}_{number}", chain, facts) for number, chain in enumerate(chains)]
-    return questions, dice.shuffled(passages)
+    passages = dice.shuffled(passages)
+    # These are drawn last, so that all else is as in the first edition.
+    singles = dice.shuffled([fact for name in names for fact in facts[name]])
+    for fact in singles[: round(THREE_HOP_SHARE * len(chains))]:
+        place = dice.pick(range(len(questions)))
+        questions.insert(place, _question(dice, f"{side}_{len(questions)}", [fact], facts))
+    return questions, passages
 
 
 def _other(dice: _Dice, names: list[str], *taken: str) -> str:

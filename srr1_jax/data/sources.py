@@ -12,6 +12,7 @@ from pathlib import Path
 
 from wcmatch.glob import GLOBSTAR, glob
 
+from srr1_jax.config.lists import FIRST_EDITION
 from srr1_jax.data import builtin
 from srr1_jax.data.columns import Columns
 from srr1_jax.data.files import format_of, uncompressed_name
@@ -30,7 +31,7 @@ def _local_files(source: str) -> list[File]:
     root = next(place for place in (path, *path.parents) if os.path.lexists(place))
     rest = str(path.relative_to(root))
     if not source or not (found := [""] if root == path else glob(rest, root_dir=root, flags=GLOBSTAR)):
-        kinds = f"a path, a glob, {PREFIX}datasets/OWNER/REPO/PATH or one of {', '.join(builtin.SOURCES)}"
+        kinds = f"a path, a glob, {PREFIX}datasets/OWNER/REPO/PATH or one of {', '.join(builtin.SIDES)}"
         raise UserError(f"{source!r}: no such file or folder; a source is {kinds}")
     return sorted({File(name) for match in found for name in _below(str(root / match))})
 
@@ -101,7 +102,7 @@ def _has_new_title(file: File) -> bool:
 def source_name(source: str) -> str:
     """A label for tables: the last two names of the path before any glob, without the format's suffix."""
     if source in builtin.SOURCES:
-        return source
+        return source.removesuffix(FIRST_EDITION)  # so that the questions of both editions pair up
     path = Path(os.path.abspath(os.path.expanduser(source)))
     names = source.strip("/").split("/")[4:] if source.startswith(PREFIX) else list(path.parts[1:])
     if not os.path.exists(path):

@@ -1,82 +1,21 @@
-"""Saved evaluations side by side, with paired differences against the first."""
+"""Saved evaluations side by side, with means over seeds, and paired differences against the first."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple, Self
+from itertools import islice, takewhile
+from operator import attrgetter
+from typing import NamedTuple
 
 from etils import epath
 
 from srr1_jax.config.loading import share_a_prompt
-from srr1_jax.errors import UserError, expecting
-from srr1_jax.evaluation.statistics import Scores, differences, scores_by_method, summarise
-from srr1_jax.evaluation.tables import cells
+from srr1_jax.errors import UserError
+from srr1_jax.evaluation.measures import Scores
+from srr1_jax.evaluation.saved import SavedEvaluation
+from srr1_jax.evaluation.seeds import between, on_shared_questions, over_seeds
 from srr1_jax.run.identity import confounders
 from srr1_jax.system.json_types import JsonObject
-from srr1_jax.system.storage import PathLike, locate, read_json, read_lines
-
-PHASES = ("untrained", "warm_start", "rl")
-
-
-@dataclass(frozen=True)
-class SavedEvaluation:
-    """A finished evaluation, as read from the `results.json` in `folder`."""
-
-    name: str
-    folder: epath.Path
-    rows: list[JsonObject]
-    settings: JsonObject
-    sources: JsonObject
-    notes: list[str]
-
-    @classmethod
-    def find(cls, path: epath.Path, name: str) -> Self | None:
-        """The evaluation in `path`. Of a workdir's several, it is the one of the latest step."""
-        files = [path / "eval" / "results.json", path / "results.json"]
-        for pattern in ("eval/rl-*", "validation/rl-*"):
-            files += [folder / "results.json" for folder in sorted(path.glob(pattern), reverse=True)]
-        found = [cls._read(file, name) for file in files if file.exists()]
-        # On a tie the first wins, which is the run's final evaluation.
-        newest = max(found, key=lambda evaluation: evaluation.progress, default=None)
-        with expecting("a run's metrics", path / "metrics.jsonl"):
-            steps = [line["step"] for line in read_lines(path / "metrics.jsonl") if line["phase"] == "rl"]
-        if newest and steps and (PHASES.index("rl"), max(steps)) > newest.progress:
-            newest.notes.append(f"The run has reached RL step {max(steps)}, which has not been evaluated")
-        return newest
-
-    @classmethod
-    def _read(cls, file: epath.Path, name: str) -> Self:
-        results = read_json(file)
-        with expecting("an evaluation's results", file):
-            settings, sources = dict(results["settings"]), dict(results["sources"])
-            # Format 1 has the phase and step only within the model's identity.
-            if old := re.search(r", (rl|warm_start) step (\d+)$", settings.get("model", "")):
-                sources |= {"phase": old[1], "step": int(old[2])}
-            weights = {key: sources[key] for key in ("phase", "step") if key in sources}
-            rows = [{"run": name} | weights | row for row in results["rows"]]
-            cells(rows)  # fails here, where the file can be named, if a row lacks a column
-            return cls(name, file.parent, rows, settings, sources, list(results.get("notes", ())))
-
-    @property
-    def progress(self) -> tuple[int, int]:
-        return PHASES.index(self.sources.get("phase", "untrained")), self.sources.get("step", 0)
-
-    @property
-    def episodes(self) -> epath.Path:
-        return self.folder / "episodes.jsonl"
-
-    @cached_property
-    def scores(self) -> dict[str, Scores]:
-        """Each method's scores. A question is known by its id, text and answers, as files may share ids."""
-        if not self.episodes.exists():
-            raise UserError(f"{self.episodes} is missing, and paired differences need it")
-        with expecting("an evaluation's episodes", self.episodes):
-            return scores_by_method(
-                record | {"id": repr((record["id"], record["question"], sorted(record["answers"])))}
-                for record in read_lines(self.episodes)
-            )
+from srr1_jax.system.storage import PathLike, locate
 
 
 class Comparison(NamedTuple):
@@ -86,8 +25,34 @@ class Comparison(NamedTuple):
     notes: list[str]  # what a reader must know before trusting the differences
 
 
-def compare(paths: Sequence[PathLike]) -> Comparison:
-    return join(find_all(paths))
+class Seeds(NamedTuple):
+    """The evaluations of one recipe. Most often there is only one."""
+
+    name: str
+    members: Sequence[SavedEvaluation]
+
+    @property
+    def methods(self) -> list[str]:
+        return [name for name in self.members[0].scores if all(name in e.scores for e in self.members)]
+
+    def scores(self, method: str) -> list[Scores]:
+        return [each.scores[method] for each in sorted(self.members, key=attrgetter("seeds"))]
+
+
+def compare(paths: Sequence[PathLike], seeds: Sequence[Sequence[PathLike]] = ()) -> Comparison:
+    """Each list in `seeds` is taken as one recipe. Among `paths`, the seeds of a recipe are recognised."""
+    return join_groups(find_groups(paths, seeds))
+
+
+def find_groups(paths: Sequence[PathLike], seeds: Sequence[Sequence[PathLike]]) -> list[Seeds]:
+    if not (paths or seeds):
+        raise UserError("name an evaluation's folder or a workdir")
+    for group in seeds:
+        if len({locate(path) for path in group}) < len(group):
+            raise UserError("a group of seeds names the same folder twice")
+    found = iter(find_all([*paths, *(path for group in seeds for path in group)]))
+    recognised = _by_recipe(list(islice(found, len(paths))))
+    return _named([*recognised, *(list(islice(found, len(group))) for group in seeds)])
 
 
 def find_all(paths: Sequence[PathLike]) -> list[SavedEvaluation]:
@@ -100,12 +65,18 @@ def find_all(paths: Sequence[PathLike]) -> list[SavedEvaluation]:
 
 
 def join(evaluations: Sequence[SavedEvaluation]) -> Comparison:
-    rows, notes = [row for evaluation in evaluations for row in evaluation.rows], []
-    for other in evaluations[1:]:
-        paired = _against(other, evaluations[0])
-        rows += paired.rows
-        notes += paired.notes
-    return Comparison(rows, list(dict.fromkeys(notes)))
+    return join_groups(_named(_by_recipe(evaluations)))
+
+
+def join_groups(groups: Sequence[Seeds]) -> Comparison:
+    """A recipe that stands alone is compared with its own weights before RL."""
+    pairs = [(other, groups[0]) for other in groups[1:]]
+    if len(groups) == 1 and all(each.before for each in groups[0].members):
+        before = Seeds(f"{groups[0].name} before RL", [e.before for e in groups[0].members if e.before])
+        pairs, groups = [(groups[0], before)], [groups[0], before]
+    parts = [*map(_listed, groups), *(_against(*pair) for pair in pairs)]
+    notes = dict.fromkeys(note for part in parts for note in part.notes)
+    return Comparison([row for part in parts for row in part.rows], list(notes))
 
 
 def remarks(evaluations: Sequence[SavedEvaluation]) -> list[str]:
@@ -132,32 +103,90 @@ def told_apart(names: Sequence[str]) -> list[str]:
     return numbered
 
 
-def _against(other: SavedEvaluation, first: SavedEvaluation) -> Comparison:
-    rows, notes, both = [], [], f"{other.name} and {first.name}"
-    is_one_each = len(other.scores) == len(first.scores) == 1
-    partners = {method: next(iter(first.scores)) if is_one_each else method for method in other.scores}
-    paired = {method: partner for method, partner in partners.items() if partner in first.scores}
-    if changed := confounders(other.settings, first.settings, paired):
-        notes.append(f"{both} differ in {', '.join(changed)}")
-    for method, scores in other.scores.items():
-        partner = partners[method]
-        if partner not in first.scores:
+def _by_recipe(evaluations: Sequence[SavedEvaluation]) -> list[list[SavedEvaluation]]:
+    groups: list[list[SavedEvaluation]] = []
+    for new in evaluations:
+        alike = (g for g in groups if all(e.recipe == new.recipe and e.seeds != new.seeds for e in g))
+        if group := next(alike, None):
+            group.append(new)
+        else:
+            groups.append([new])
+    return groups
+
+
+def _named(groups: Sequence[Sequence[SavedEvaluation]]) -> list[Seeds]:
+    def name(group: Sequence[SavedEvaluation]) -> str:
+        letters = zip(*(each.name for each in group), strict=False)
+        start = "".join(same[0] for same in takewhile(lambda column: len(set(column)) == 1, letters))
+        return start if len(group) == 1 else f"{start or group[0].name}… ({len(group)} seeds)"
+
+    return list(map(Seeds, told_apart([name(group) for group in groups]), groups, strict=True))
+
+
+def _listed(group: Seeds) -> Comparison:
+    """Each evaluation's own rows and, if there are several, their mean."""
+    first, *others = group.members
+    notes: list[str] = []
+    rows = [row for each in group.members for row in each.rows]
+    if not others:
+        return Comparison(rows, notes)
+    for other in others:
+        if other.scores.keys() != first.scores.keys():
+            notes.append(
+                f"{other.name} and {first.name} have different methods; only the others are averaged"
+            )
+        notes += _conditions(other, first, {method: method for method in group.methods}, {"seed"})
+    for method in group.methods:
+        for other in others:
+            notes += _questions(other, first, method, method)
+        means = over_seeds(on_shared_questions(group.scores(method)))
+        rows += [{"run": group.name, "method": method} | row for row in means]
+    return Comparison(rows, notes)
+
+
+def _against(other: Seeds, first: Seeds) -> Comparison:
+    is_one_each = len(other.methods) == len(first.methods) == 1
+    partners = {method: first.methods[0] if is_one_each else method for method in other.methods}
+    paired = {method: partner for method, partner in partners.items() if partner in first.methods}
+    ours, theirs = (sorted(each.seeds for each in group.members) for group in (other, first))
+    is_single = len(ours) == len(theirs) == 1
+    rows, notes = (
+        [],
+        _conditions(other.members[0], first.members[0], paired, set() if is_single else {"seed"}),
+    )
+    if not is_single:
+        lone = (group.name for group in (other, first) if len(group.members) == 1)
+        notes += [f"{name} is one seed, so the intervals lack its variation between seeds" for name in lone]
+    for method, partner in partners.items():
+        if method not in paired:
             notes.append(f"{first.name} has no {method}, so that of {other.name} is not paired")
             continue
         if not share_a_prompt(method, partner):
             notes.append(f"{method} and {partner} may define reward differently; compare their EM and F1")
-        baseline, shared = first.scores[partner], {}
-        for dataset in dict.fromkeys([*baseline, *scores]):
-            ours, theirs = scores.get(dataset, {}), baseline.get(dataset, {})
-            if common := {question: ours[question] for question in ours if question in theirs}:
-                shared[dataset] = common
-            if ours.keys() != theirs.keys():
-                outcome = f"only the {len(common):,} in common are" if common else "none is"
-                notes.append(
-                    f"{both} have different questions for {dataset} "
-                    f"({len(ours):,} and {len(theirs):,}); {outcome} paired"
-                )
+        notes += _questions(other.members[0], first.members[0], method, partner)
+        shared = on_shared_questions([*first.scores(partner), *other.scores(method)])
+        matched = is_single or (ours == theirs and len(set(ours)) == len(ours))
         label = method if partner == method else f"{method} minus {partner}"
         labels = {"run": other.name, "versus": first.name, "method": label}
-        rows += [labels | row for row in summarise(differences(shared, baseline), paired=True)]
+        rows += [labels | row for row in between(shared[len(theirs) :], shared[: len(theirs)], matched)]
     return Comparison(rows, notes)
+
+
+def _conditions(
+    other: SavedEvaluation, first: SavedEvaluation, methods: dict[str, str], intended: set[str]
+) -> list[str]:
+    changed = [name for name in confounders(other.settings, first.settings, methods) if name not in intended]
+    return [f"{other.name} and {first.name} differ in {', '.join(changed)}"] * bool(changed)
+
+
+def _questions(other: SavedEvaluation, first: SavedEvaluation, method: str, partner: str) -> list[str]:
+    scores, baseline, notes = other.scores[method], first.scores[partner], []
+    for dataset in dict.fromkeys(dataset for dataset, _ in [*baseline, *scores]):
+        ours, theirs = (each.get((dataset, ""), {}).keys() for each in (scores, baseline))
+        if ours != theirs:
+            outcome = f"only the {len(ours & theirs):,} in common are" if ours & theirs else "none is"
+            notes.append(
+                f"{other.name} and {first.name} have different questions for {dataset} "
+                f"({len(ours):,} and {len(theirs):,}); {outcome} paired"
+            )
+    return notes

@@ -13,7 +13,7 @@ from srr1_jax.system.progress import say
 from srr1_jax.system.storage import copy_file, move, read_json, read_lines, write_json, write_lines
 
 FILES = ("results.json", "results.md", "episodes.jsonl", "unfinished", "settings.json")
-Task = tuple[str, str, str]  # method, data set, question id
+Task = tuple[str, str, str, int]  # method, data set, question id, sample
 
 
 class EvaluationFolder:
@@ -50,7 +50,8 @@ class EvaluationFolder:
 
     def episodes(self) -> dict[Task, Record]:
         files = [self.path / "episodes.jsonl", *self.path.glob("unfinished/*.jsonl")]
-        return {(r["method"], r["dataset"], r["id"]): r for file in files for r in read_lines(file)}
+        records = (record for file in files for record in read_lines(file))
+        return {(r["method"], r["dataset"], r["id"], r.get("sample", 0)): r for r in records}
 
     def add(self, records: Sequence[Record]) -> None:
         write_lines(self.path / "unfinished" / f"{uuid.uuid4().hex}.jsonl", records)

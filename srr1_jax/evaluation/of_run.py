@@ -1,21 +1,29 @@
-"""A run's own evaluations: of its validation questions as it trains, and of its last checkpoint."""
+"""A run's own evaluations: of its validation questions as it trains, and of its start and its end."""
 
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from functools import partial
 
+from etils import epath
+
 from srr1_jax.data.sets import DataSet
 from srr1_jax.episode import Record
+from srr1_jax.evaluation.compare import join
 from srr1_jax.evaluation.folder import publish
+from srr1_jax.evaluation.measures import METRICS
 from srr1_jax.evaluation.run import Evaluation
-from srr1_jax.evaluation.statistics import METRICS
+from srr1_jax.evaluation.saved import SavedEvaluation
+from srr1_jax.evaluation.tables import format_table
 from srr1_jax.model.architecture import Weights
-from srr1_jax.run.checkpoint import BEST, RL, WARM_START
+from srr1_jax.run.checkpoint import BEST, RL, WARM_START, Checkpoint
 from srr1_jax.run.components import Components
 from srr1_jax.run.shared_workdir import SharedWorkdir
 from srr1_jax.system.digests import digest
 from srr1_jax.system.hosts import on_leader
 from srr1_jax.system.progress import say
+from srr1_jax.system.storage import write_json, write_text
+
+BEFORE, AFTER = "before RL", "after RL"
 
 
 class Validation:
@@ -26,7 +34,7 @@ class Validation:
 
     def __init__(self, components: Components, data: Mapping[str, DataSet], workdir: SharedWorkdir) -> None:
         self._components, self._workdir = components, workdir
-        self._evaluation = Evaluation(components, data, [components.agent.name])
+        self._evaluation = Evaluation(components, data, is_plain=True)
         self.description = self._evaluation.description
         self._set = digest({k: v for k, v in self._evaluation.conditions.items() if k != "token_ids"}, 8)
 
@@ -69,16 +77,49 @@ class Validation:
 
 
 def evaluate_run(evaluation: Evaluation, components: Components, workdir: SharedWorkdir) -> Record:
-    """Evaluate the last checkpoint, as it was saved, into the workdir's `eval/`."""
-    checkpoint = workdir.latest(RL) or workdir.latest(WARM_START)
-    model = components.model.at(checkpoint)
-    sources, identity = model.sources, model.identity
-    say(f"Evaluating {sources['weights']}")
-    # Named after its conditions too, since those may change when a run resumes.
-    name = f"{sources['phase']}-{sources['step']:06}-{digest([identity, evaluation.conditions], 6)}"
-    folder = workdir.path / "eval" / name
-    results = evaluation.run(
-        lambda: components.rollouts.place(components.weights(checkpoint)), folder, identity, sources
-    )
+    """Evaluate the last checkpoint, as it was saved, into the workdir's `eval/`; then the start of RL."""
+
+    def evaluate(checkpoint: Checkpoint | None, label: str = "") -> tuple[epath.Path, Record]:
+        model = components.model.at(checkpoint)
+        sources, identity = model.sources, model.identity
+        say(f"Evaluating {sources['weights']}")
+        # Named after its conditions too, since those may change when a run resumes.
+        label = label or f"{sources['phase']}-{sources['step']:06}"
+        folder = workdir.path / "eval" / f"{label}-{digest([identity, evaluation.conditions], 6)}"
+        return folder, evaluation.run(
+            lambda: components.rollouts.place(components.weights(checkpoint)), folder, identity, sources
+        )
+
+    config, last, warm = components.config, workdir.latest(RL), workdir.latest(WARM_START)
+    folder, results = evaluate(last or warm)
     on_leader(lambda: publish(folder))
+    if not (last and config.eval.before):
+        return results
+    if not warm and (config.warm_start.steps or not components.model.is_in_place()):
+        say("The weights with which RL began are gone, so they are not evaluated.")
+        return results
+    before, _ = evaluate(warm, "before")
+    return on_leader(lambda: _add_gain(results, folder, before))
+
+
+def _add_gain(results: Record, folder: epath.Path, before: epath.Path) -> Record:
+    """Add the rows from before RL, and the paired differences, to the results in `folder`."""
+    both = [SavedEvaluation.read(f / "results.json", name) for f, name in ((before, BEFORE), (folder, AFTER))]
+    rows = join(both).rows
+    results = results | {
+        "sources": results["sources"] | {"before": before.name},
+        "before": both[0].rows,
+        "gain": [row for row in rows if "versus" in row],
+    }
+    write_text(folder / "results.md", [results_table(results, "markdown"), "\n"])
+    write_json(folder / "results.json", results)
+    publish(folder)
     return results
+
+
+def results_table(results: Record, style: str = "text") -> str:
+    """A run's results, between those from before RL and the gain if it has them."""
+    rows = results["rows"]
+    if "gain" in results:
+        rows = [*results["before"], *({"run": AFTER} | row for row in rows), *results["gain"]]
+    return format_table(rows, style, results["notes"])

@@ -1,79 +1,69 @@
 """Means with 95% intervals. A mean over data sets weighs each set alike, as the paper's does."""
 
-from collections import defaultdict
 from collections.abc import Iterable
-from typing import TypedDict, cast
 
 import numpy as np
 
+from srr1_jax.evaluation.measures import Scores, is_share
 from srr1_jax.system.json_types import JsonObject
 
-METRICS = ("em", "f1", "reward", "searches", "input_tokens")
-SHARES = ("em", "f1")  # from 0 to 1
 MEAN = "mean"
 RESAMPLES = 2000
 Z = 1.959964
 
-Scores = dict[str, dict[str, list[float]]]  # data set -> question id -> METRICS
 
+def summarise(scores: Scores, paired: bool = False) -> list[JsonObject]:
+    """A row for each data set, for each of its parts and, if there are several sets, for their mean.
 
-class Summary(TypedDict):
-    """The mean of each metric over a data set's questions, and its 95% interval."""
-
-    dataset: str
-    questions: int
-    em: float
-    f1: float
-    reward: float
-    searches: float
-    input_tokens: float
-    intervals: dict[str, list[float]]  # metric -> low, high
-
-
-def scores_by_method(records: Iterable[JsonObject]) -> dict[str, Scores]:
-    scores: dict[str, Scores] = defaultdict(lambda: defaultdict(dict))
-    for record in records:
-        scores[record["method"]][record["dataset"]][record["id"]] = [record[metric] for metric in METRICS]
-    return scores
-
-
-def summarise(scores: Scores, paired: bool = False) -> list[Summary]:
-    """A row for each data set and, if there are several, one for their mean. `paired` marks differences."""
-    generator = np.random.default_rng(0)
-    rows, means, margins = [], [], []
-    for dataset, by_question in scores.items():
-        values = np.array([by_question[question] for question in sorted(by_question)], np.float64)
-        intervals = _bootstrap(values, generator)
-        # A bootstrap sees no doubt where all questions score alike, as 0 of 16 do.
-        for column in map(METRICS.index, SHARES):
-            shares = values[:, column]
-            if paired and np.isin(shares, (-1, 0, 1)).all():
-                intervals[column] = _bonett_price(shares)
-            elif not paired and ((shares >= 0) & (shares <= 1)).all():
-                intervals[column] = _wilson(shares)
-        means.append(values.mean(0))
-        margins.append(intervals - means[-1][:, None])
-        rows.append(_row(dataset, len(values), means[-1], intervals))
-    if len(rows) > 1:
+    A row has the mean of each metric, and its interval under `intervals`. `paired` marks differences.
+    """
+    metrics = shared_metrics([scores])
+    rows, means, margins, count = [], [], [], 0
+    for (dataset, part), by_question in scores.items():
+        values = np.array([[by_question[q][m] for m in metrics] for q in sorted(by_question)], np.float64)
+        intervals = _intervals(values, metrics, paired)
+        labels = {"dataset": dataset} | ({"by": part} if part else {}) | {"questions": len(values)}
+        rows.append(labels | _figures(metrics, values.mean(0), intervals))
+        if not part:
+            means.append(values.mean(0))
+            margins.append(intervals - means[-1][:, None])
+            count += len(values)
+    if len(means) > 1:
         # The sets are independent, so their margins on each side add in squares.
-        mean, margin = np.mean(means, 0), np.linalg.norm(margins, axis=0) / len(rows)
-        count = sum(row["questions"] for row in rows)
-        rows.append(_row(MEAN, count, mean, mean[:, None] + margin * np.array([[-1, 1]])))
+        mean, margin = np.mean(means, 0), np.linalg.norm(margins, axis=0) / len(means)
+        intervals = mean[:, None] + margin * np.array([[-1, 1]])
+        rows.append({"dataset": MEAN, "questions": count} | _figures(metrics, mean, intervals))
     return rows
+
+
+def shared_metrics(several: Iterable[Scores]) -> list[str]:
+    """The metrics that every question has."""
+    questions = [each for scores in several for part in scores.values() for each in part.values()]
+    return [name for name in questions[0] if all(name in each for each in questions)] if questions else []
 
 
 def differences(scores: Scores, baseline: Scores) -> Scores:
     """Each question's scores less the baseline's for the same question, for paired intervals."""
+    metrics = shared_metrics([scores, baseline])
     return {
-        dataset: {
-            key: np.subtract(values, baseline[dataset][key]).tolist() for key, values in by_question.items()
-        }
-        for dataset, by_question in scores.items()
+        part: {q: {m: ours[m] - baseline[part][q][m] for m in metrics} for q, ours in by_question.items()}
+        for part, by_question in scores.items()
     }
 
 
-def _bootstrap(values: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-    count = len(values)
+def _intervals(values: np.ndarray, metrics: list[str], paired: bool) -> np.ndarray:
+    intervals = _bootstrap(values)
+    # A bootstrap sees no doubt where all questions score alike, as 0 of 16 do.
+    for column, shares in enumerate(values.T):
+        if is_share(metrics[column]) and paired and np.isin(shares, (-1, 0, 1)).all():
+            intervals[column] = _bonett_price(shares)
+        elif is_share(metrics[column]) and not paired and ((shares >= 0) & (shares <= 1)).all():
+            intervals[column] = _wilson(shares)
+    return intervals
+
+
+def _bootstrap(values: np.ndarray) -> np.ndarray:
+    count, generator = len(values), np.random.default_rng(0)
     draws = (np.bincount(generator.integers(count, size=count), minlength=count) for _ in range(RESAMPLES))
     return np.percentile(np.array([times @ values for times in draws]) / count, [2.5, 97.5], axis=0).T
 
@@ -95,6 +85,6 @@ def _bonett_price(changes: np.ndarray) -> tuple[float, float]:
     return max(-1, padded.mean() - margin), min(1, padded.mean() + margin)
 
 
-def _row(dataset: str, questions: int, means: np.ndarray, intervals: np.ndarray) -> Summary:
-    row = {"dataset": dataset, "questions": questions} | dict(zip(METRICS, means.tolist(), strict=True))
-    return cast(Summary, row | {"intervals": dict(zip(METRICS, intervals.tolist(), strict=True))})
+def _figures(metrics: list[str], means: np.ndarray, intervals: np.ndarray) -> JsonObject:
+    bounds = dict(zip(metrics, intervals.tolist(), strict=True))
+    return dict(zip(metrics, means.tolist(), strict=True)) | {"intervals": bounds}

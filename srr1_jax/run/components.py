@@ -52,8 +52,8 @@ class Components:
         self.corpus_identity = on_leader(lambda: self.retriever.identity)
         self.search = lambda queries: self.retriever.search(queries, config.retriever.top_k)
         self.tools = CallPool("tools", config.tools.concurrency, config.tools.timeout)
-        rewards = CallPool("reward", config.reward.concurrency, config.reward.timeout)
-        self.rollouts = Rollouts(self.runtime, config.agent.max_tokens, self.search, self.tools, rewards)
+        self.rewards = CallPool("reward", config.reward.concurrency, config.reward.timeout)
+        self.rollouts = Rollouts(self.runtime, config.agent.max_tokens, self.search, self.tools, self.rewards)
 
     def close(self) -> None:
         self.retriever.close()

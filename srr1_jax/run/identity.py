@@ -64,6 +64,12 @@ def run_identity(loaded: Components, train: Sequence[Question], warm: Sequence[Q
     )
 
 
+def recipe_and_seed(identity: Record) -> Record:
+    """A run's identity in two parts, so that `compare` knows the seeds of one recipe."""
+    recipe = {key: value for key, value in identity.items() if key != "seed"}
+    return {"recipe": digest(recipe), "seed": identity["seed"]} if "seed" in identity else {}
+
+
 def evaluation_conditions(
     loaded: Components, methods: Sequence[str], data: Mapping[str, Sequence[Question]]
 ) -> Record:
@@ -88,7 +94,7 @@ def evaluation_conditions(
         "code": [identity(name) for name in (*methods, config.reward.function)],
         "scoring": RULES,
         "token_ids": config.log.token_ids,
-    }
+    } | ({"samples": config.eval.samples} if config.eval.samples > 1 else {})
 
 
 def differing(one: Record, other: Record) -> list[str]:

@@ -10,7 +10,14 @@ from srr1_jax.config import Config, flatten, load_config, split_list
 from srr1_jax.config.fields import Settings
 from srr1_jax.config.inputs import is_pooled, portable_settings
 from srr1_jax.config.lists import names_own_data
-from srr1_jax.config.loading import ConfigSource, changed, saved_config, share_a_prompt
+from srr1_jax.config.loading import (
+    ConfigSource,
+    changed,
+    is_generated,
+    saved_config,
+    share_a_prompt,
+    with_first_edition,
+)
 from srr1_jax.config.schema import FIELDS, TRAITS
 from srr1_jax.errors import UserError
 from srr1_jax.run.checkpoint import Checkpoint
@@ -96,12 +103,14 @@ def _inherited(saved: Settings, overrides: Settings) -> dict[str, Any]:
     if ":" in settings["reward.function"]:
         del settings["reward.function"]
     # The generated data was only a default, and gives way to the user's as it does in a new config.
-    if saved["data.train"] == "builtin:train" and names_own_data(str(overrides.get("data.eval", ""))):
+    if is_generated("data.train", saved["data.train"]) and names_own_data(
+        str(overrides.get("data.eval", ""))
+    ):
         del settings["data.train"]
     is_format_1 = "data.validation" not in saved
     if is_format_1 and saved["data.eval"] == "builtin:test":
         del settings["data.eval"]
-    return settings
+    return with_first_edition(settings) if is_format_1 else settings
 
 
 def _check_trust(config: Config, overrides: Settings) -> None:

@@ -14,6 +14,7 @@ from srr1_jax.model.runtime import Runtime
 from srr1_jax.model.start import Start
 from srr1_jax.run import stages
 from srr1_jax.run.checkpoint import Checkpoint
+from srr1_jax.run.identity import recipe_and_seed
 from srr1_jax.run.stages import SavedStep, StartRecord, Stored
 from srr1_jax.system.digests import digest
 from srr1_jax.system.hosts import on_each_host, on_leader
@@ -74,7 +75,16 @@ class Model:
             path, run = self.base, last.checkpoint.run
         else:
             return {"weights": self.base, "phase": "untrained", "step": 0}
-        return {"weights": path, "phase": run["phase"], "step": run["step"]}
+        return {"weights": path, "phase": run["phase"], "step": run["step"]} | recipe_and_seed(
+            run["identity"]
+        )
+
+    def is_in_place(self) -> bool:
+        """Whether the base can be read again as it was. A run needs it only while it starts."""
+        try:
+            return self._read_identities() == self._identities
+        except UserError, FileNotFoundError:
+            return False
 
     def keep_start(self, workdir: epath.Path) -> None:
         """Keep what is needed of earlier runs in `workdir`, which this run must hold, and read it there."""

@@ -7,7 +7,7 @@ from etils import epath
 from srr1_jax.config import Config, flatten, load_config, split_list
 from srr1_jax.config.fields import Settings
 from srr1_jax.config.inputs import is_pooled, retriever_config
-from srr1_jax.config.loading import changed, settings_of
+from srr1_jax.config.loading import changed, settings_of, with_first_edition
 from srr1_jax.config.options import PREFIX
 from srr1_jax.config.schema import FIELDS
 from srr1_jax.data import fingerprint, read_questions
@@ -22,6 +22,7 @@ from srr1_jax.system.progress import say
 from srr1_jax.system.storage import read_json, read_lines
 from srr1_jax.training.demonstrations import is_decomposed
 
+TRAIN, TEST = "builtin:train@1", "builtin:test@1"
 ADDED = (
     "train.optimiser",
     "train.schedule",
@@ -37,17 +38,18 @@ def as_begun(config: Config, workdir: epath.Path, saved: Settings) -> Config:
         raise UserError(
             f"{workdir} holds a run that began without {new[0]}; leave it out, or choose another workdir"
         )
+    config = changed(config, with_first_edition(settings_of(config)))
     kept: dict[str, Any] = {}
     if config.loss.beta and not config.loss.kl_share:
         kept["loss.kl_share"] = saved["loss.kl_share"]
     if (saved.get("agent.turn_tokens"), config.agent.turn_tokens) == (8192, 1024):  # the paper's presets
         kept["agent.turn_tokens"] = 8192
     if not config.data.train:
-        kept["data.train"] = "builtin:train"
+        kept["data.train"] = TRAIN
     if config.warm_start.steps and not config.warm_start.data and not _has_demonstrations(config):
-        kept["warm_start.data"] = "builtin:train"
+        kept["warm_start.data"] = TRAIN
     if config.eval.every and not config.data.validation and _validated_on_results(workdir):
-        kept["data.validation"] = config.data.eval or "builtin:test"
+        kept["data.validation"] = config.data.eval or TEST
     kept |= _prompt(config, saved.get("agent.prompt_file")) | _corpus(changed(config, kept), saved)
     if kept:
         say(f"This run keeps what it began with: {', '.join(f'{k}={v!r}' for k, v in kept.items())}.")
@@ -71,7 +73,7 @@ def identity(config: Config, today: Settings, saved: Settings, positions: int) -
         key: [fingerprint(source, format=1) for source in split_list(settings[key])]
         for key in ("data.train", "warm_start.data")
     }
-    if config.warm_start.data == "builtin:train" and saved.get("warm_start.data") == []:
+    if config.warm_start.data == TRAIN and saved.get("warm_start.data") == []:
         files["warm_start.data"] = []  # it stood in for questions without decompositions
     names = (key for key in ("method", "reward.function") if ".py:" not in settings[key])
     old = (
@@ -93,7 +95,7 @@ def _validated_on_results(workdir: epath.Path) -> bool:
     last = flatten(read_json(file)) if (file := workdir / "config.json").exists() else {}
     return bool(last.get("eval.every")) and last.get("data.validation") in (
         None,
-        last.get("data.eval") or "builtin:test",
+        last.get("data.eval") or TEST,
     )
 
 
@@ -104,9 +106,7 @@ def _is_new(key: str, value: object) -> bool:
 
 def _has_demonstrations(config: Config) -> bool:
     questions = (
-        q
-        for s in split_list(config.data.train or "builtin:train")
-        for q in read_questions(s, config.data.columns)
+        q for s in split_list(config.data.train or TRAIN) for q in read_questions(s, config.data.columns)
     )
     return any(is_decomposed(q) and len(q.hops) <= config.agent.max_searches for q in questions)
 
@@ -124,7 +124,7 @@ def _corpus(config: Config, saved: Settings) -> dict[str, str]:
     """An unset `data.eval` put the generated test paragraphs into a pooled corpus."""
     if not is_pooled(config) or config.data.eval:
         return {}
-    mixed = {"retriever.corpus": f"{config.data.train},builtin:test"}
+    mixed = {"retriever.corpus": f"{config.data.train},{TEST}"}
     return mixed if _corpus_identity(changed(config, mixed)) == saved.get("retriever.corpus") else {}
 
 

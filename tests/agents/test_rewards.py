@@ -13,7 +13,7 @@ from srr1_jax import cli
 from srr1_jax.agents import METHODS
 from srr1_jax.agents.answers import contains_answer, exact_match, f1_score, last_box
 from srr1_jax.agents.scores import scores_of
-from srr1_jax.agents.tags import Element, parse_elements
+from srr1_jax.agents.tags import Element, Malformed, parse_elements
 from srr1_jax.config import load_config
 from srr1_jax.data import read_questions
 from srr1_jax.episode import Episode, Question, Segment
@@ -42,25 +42,35 @@ def test_score_gives_every_case_its_reward(capsys, file):
 
 
 @pytest.mark.parametrize(
-    ("segment", "text", "formed"),
+    ("segment", "text", "fault"),
     [
-        (0, "<think>3 < 4 <b></think><think></think><query>x</query>", True),
-        (0, "<query>x</query>", False),
-        (0, "<think>t</think><query> </query>", False),
-        (0, "<think><query>x</query></think>", False),
-        (0, "<think>t</query><query>x</think>", False),
-        (2, "<think>t</think><documents_refine>x</documents_refine>", False),
-        (2, "<documents_refine>x</documents_refine><documents_refine>x</documents_refine>", False),
-        (3, "<answer>\\boxed{x}</answer>\n", True),
-        (3, "<answer>\\boxed{x</answer>", False),
-        (3, "<answer>\\boxed{x}</answer><answer>\\boxed{x}</answer>", False),
-        (3, "<answer>\\boxed{x}</answer><think>t</think>", False),
+        (0, "<think>3 < 4 <b></think><think></think><query>x</query>", ""),
+        (0, "<query>x</query>", "<query> comes after the question, in place of <think>"),
+        (0, "Well,\n<think>t</think><query>x</query>", "“Well,” stands outside the tags"),
+        (0, "<think>t</think><query> </query>", "a query is empty"),
+        (0, "<think><query>x</query></think>", "<think> is still open at <query>"),
+        (0, "<think>t</query><query>x</think>", "<think> is still open at </query>"),
+        (0, "</think><query>x</query>", "</think> closes nothing"),
+        (2, "<think>t</think><documents_refine>x</documents_refine>", "<think> comes after the results"),
+        (
+            2,
+            "<documents_refine>x</documents_refine>" * 2,
+            "<documents_refine> comes after <documents_refine>",
+        ),
+        (3, "<answer>\\boxed{x}</answer>\n", ""),
+        (3, "<answer>\\boxed{x}", "<answer> is never closed"),
+        (3, "<think>t</think>", "the end comes after <think>, in place of <think> or <query> or <answer>"),
+        (3, "<answer>\\boxed{x</answer>", "the answer has no \\boxed{}"),
+        (3, "<answer>\\boxed{x}</answer>" * 2, "<answer> comes after <answer>, in place of the end"),
+        (3, "<answer>\\boxed{x}</answer><think>t</think>", "<think> comes after <answer>"),
     ],
 )
-def test_format(segment, text, formed):
+def test_a_wrong_format_earns_nothing_and_is_explained(segment, text, fault):
     segments = list(CASES["all-right"]["segments"])
     segments[segment] = {"source": "policy", "text": text}
-    assert (score(CASES["all-right"] | {"segments": segments})["reward"] > 0) == formed
+    for function in ("", "f1"):
+        scores = score(CASES["all-right"] | {"segments": segments}, **{"reward.function": function})
+        assert (scores["reward"] == 0) == bool(fault) == scores["terms"][0][0].startswith(f"F = 0: {fault}")
 
 
 @pytest.mark.parametrize(
@@ -352,4 +362,5 @@ def test_the_parser_finds_the_elements_and_misses_no_lost_tag(elements, data):
     pieces = [piece for tag, text, space in elements for piece in (f"<{tag}>{text}", f"</{tag}>{space}")]
     assert parse(pieces) == [Element(tag, text) for tag, text, _ in elements]
     del pieces[data.draw(st.integers(0, len(pieces) - 1))]
-    assert parse(pieces) is None
+    with pytest.raises(Malformed):
+        parse(pieces)

@@ -6,11 +6,12 @@ import sys
 
 import numpy as np
 import pytest
+from evaluation_cases import evaluation, paired, records
 
 from srr1_jax import cli
 from srr1_jax.evaluation import statistics
 from srr1_jax.evaluation.compare import compare
-from srr1_jax.system.storage import locate, write_json, write_lines
+from srr1_jax.system.storage import locate, write_lines
 
 SPREAD = [0.0, 0.8] * 10
 
@@ -18,25 +19,6 @@ SPREAD = [0.0, 0.8] * 10
 @pytest.fixture(autouse=True)
 def fewer_resamples(monkeypatch):
     monkeypatch.setattr(statistics, "RESAMPLES", 200)
-
-
-def records(f1s, method="srr1", dataset="dev", question="Who?"):
-    shared = {"method": method, "dataset": dataset, "question": question, "answers": ["x"]}
-    measures = {"em": 0, "reward": 0.1, "searches": 2, "input_tokens": 100}
-    return [shared | measures | {"id": str(index), "f1": f1} for index, f1 in enumerate(f1s)]
-
-
-def evaluation(folder, lines, **settings):
-    scores = statistics.scores_by_method(lines)
-    rows = [{"method": m} | row for m in scores for row in statistics.summarise(scores[m])]
-    settings = {"corpus": "abc", "seed": 0, "temperature": 0.7} | settings
-    write_json(locate(folder) / "results.json", {"rows": rows, "settings": settings, "sources": {}})
-    write_lines(locate(folder) / "episodes.jsonl", lines)
-    return str(folder)
-
-
-def paired(comparison):
-    return {(row["method"], row["dataset"]): row for row in comparison.rows if "versus" in row}
 
 
 def test_differences_are_paired_by_question_not_by_position(tmp_path):

@@ -5,26 +5,26 @@ import pytest
 from scipy import stats
 
 from srr1_jax.evaluation import statistics
+from srr1_jax.evaluation.measures import METRICS
 from srr1_jax.evaluation.statistics import differences, summarise
 
 
 def scores_of(**sets):
-    return {name: {str(n): [value] * 5 for n, value in enumerate(values)} for name, values in sets.items()}
+    return {
+        (name, ""): {str(n): dict.fromkeys(METRICS, value) for n, value in enumerate(values)}
+        for name, values in sets.items()
+    }
 
 
 def test_intervals_are_those_of_a_mean_and_differences_are_paired():
     generator = np.random.default_rng(0)
-    scores = {
-        name: {str(n): [generator.normal(mean)] * 5 for n in range(count)}
-        for name, mean, count in (("a", 0, 400), ("b", 4, 100))
-    }
+    sets = {"a": generator.normal(0, size=400), "b": generator.normal(4, size=100)}
+    scores = scores_of(**sets)
     a, b, mean = summarise(scores)
     assert mean["em"] == pytest.approx((a["em"] + b["em"]) / 2)
     for row, error in ((a, 400**-0.5), (mean, (1 / 400 + 1 / 100) ** 0.5 / 2)):
         assert np.diff(row["intervals"]["em"])[0] == pytest.approx(2 * 1.96 * error, rel=0.15)
-    better = {
-        name: {key: np.add(values, 0.01) for key, values in each.items()} for name, each in scores.items()
-    }
+    better = scores_of(**{name: values + 0.01 for name, values in sets.items()})
     assert summarise(differences(better, scores), paired=True)[-1]["intervals"]["em"] == pytest.approx(
         [0.01, 0.01]
     )

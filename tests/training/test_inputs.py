@@ -36,7 +36,8 @@ def test_a_run_goes_on_with_what_it_read_and_records_that(fluent, tmp_path, monk
         patch.setattr(Workdir, "log", lambda *args: (away.exists() or folder.rename(away)) and log(*args))
         first = api.train(None, fluent)
     away.rename(folder)
-    assert api.train(None, fluent) == first
+    assert "gain" not in first  # the weights from before RL were away
+    assert api.train(None, fluent)["rows"] == first["rows"]
 
     rows = [row | {"answer": "Nile"} for row in runs.lines(folder / "eval.jsonl")]
     (folder / "eval.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
