@@ -16,6 +16,8 @@ class Curve(NamedTuple):
 
 
 CURVES = (
+    Curve("eval", "em", "Held-out EM", "of the validation questions, by RL step", percent=True),
+    Curve("rl", "em", "Training EM", "of the sampled answers", percent=True),
     Curve("rl", "reward", "Reward", "mean over a step's episodes"),
     Curve("rl", "format", "F: format", "episodes that are well formed", percent=True),
     Curve("rl", "retrieved", "D: retrieved", "the last search found an answer", percent=True),
@@ -27,7 +29,6 @@ CURVES = (
     Curve("rl", "kl", "KL", "from the reference, per token"),
     Curve("rl", "entropy", "Entropy", "nats per sampled token"),
     Curve("rl", "equal_groups", "Equal-reward groups", "these have no advantage", percent=True),
-    Curve("eval", "em", "Held-out EM", "by RL step", percent=True),
     Curve("eval", "f1", "Held-out F1", "by RL step", percent=True),
     Curve("eval", "reward", "Held-out reward", "by RL step"),
     Curve("warm_start", "loss", "Warm-start loss", "by warm-start step"),

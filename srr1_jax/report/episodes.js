@@ -1,15 +1,17 @@
-// The episode browser: filters, a paged list, and the chosen episode in full.
+// The episode browser: filters, a paged list, and the chosen episode or its group.
+// All that it shows follows from the address's fragment, so Back, Reload and a copied link agree.
 
 const PAGE = 25;
-const BLOCK = /<(think|query|search|documents_refine|answer)>([^]*?)<\/\1>/;
+// F, D and R are the parts that the curves average, so a filter's count agrees with its curve.
 const OUTCOMES = {
-  "Exact match": (e) => e.em === 1,
-  "No exact match": (e) => e.em < 1,
-  "F = 0: malformed": (e) => e.format === false,
-  "D = 0: search missed, or a wrong yes/no": (e) => e.format && e.retrieved === false,
-  "R = 0: refinement missed": (e) => e.format && e.retrieved && e.refined === false,
-  "F = D = R = 1": (e) => e.format && e.retrieved && e.refined,
-  "Cut off": (e) => e.truncated,
+  right: ["Exact match", (e) => e.em === 1],
+  wrong: ["No exact match", (e) => e.em < 1],
+  malformed: ["F = 0: malformed", (e) => e.format === false],
+  missed: ["D = 0: search missed, or a wrong yes/no", (e) => e.retrieved === false],
+  unrefined: ["R = 0: no answer in the refinement", (e) => e.refined === false],
+  lost: ["D = 1, R = 0: found, then lost", (e) => e.retrieved && e.refined === false],
+  sound: ["F = D = R = 1", (e) => e.format && e.retrieved && e.refined],
+  cut: ["Cut off", (e) => e.truncated],
 };
 const FACETS = {
   Run: (e) => DATA.runs[e.run],
@@ -20,101 +22,93 @@ const FACETS = {
   Searches: (e) => e.searches,
 };
 const ORDERS = {
-  "As saved": () => 0,
-  "Highest reward": (a, b) => b.reward - a.reward,
-  "Lowest reward": (a, b) => a.reward - b.reward,
-  "Longest response": (a, b) => b.sampled_tokens - a.sampled_tokens,
+  "": ["As saved", () => 0],
+  highest: ["Highest reward", (a, b) => b.reward - a.reward],
+  lowest: ["Lowest reward", (a, b) => a.reward - b.reward],
+  longest: ["Longest response", (a, b) => b.sampled_tokens - a.sampled_tokens],
 };
+const GROUPS = Map.groupBy(DATA.episodes, (e) => e.group);
 
-const signed = (value) => (value < 0 ? "" : "+") + value.toFixed(2);
-const origin = (e) =>
-  [DATA.runs.length > 1 && DATA.runs[e.run], e.method, e.dataset ?? `step ${e.step}`].filter(Boolean).join(" · ");
-const block = (kind, label, ...content) =>
-  html("div", { class: `block ${kind}` }, html("small", {}, label), html("div", {}, ...content));
+let choices = new URLSearchParams(); // those of the address that is shown
 
-// Closed tags become labelled blocks. Whatever else the policy wrote is shown as it is.
-function policyBlocks(text) {
-  const parts = text.split(BLOCK); // loose text, then (tag, content, loose text) for each block
-  return parts.flatMap((part, index) => {
-    if (index % 3 === 1) return block(part, part.replace("documents_", ""), parts[index + 1].trim());
-    return index % 3 === 0 && part.trim() ? block("loose", "text", part.trim()) : [];
-  });
+// The address with some choices changed. An empty one is left out.
+function address(changes) {
+  const changed = Object.entries({ ...Object.fromEntries(choices), ...changes });
+  return `#episodes?${new URLSearchParams(changed.filter(([, value]) => value))}`;
 }
 
-function segmentBlocks(segment, dropped) {
-  if (segment.source === "policy") return policyBlocks(segment.text);
-  if (segment.source === "notice") return block("notice", "notice", segment.text.trim());
-  const passages = segment.passages.map(({ title, text }) =>
-    html("p", {}, html(dropped ? "del" : "span", {}, html("b", {}, title), title && " ", text)),
-  );
-  const label = dropped ? "documents, dropped" : "documents";
-  return block("documents", label, ...(passages.length ? passages : ["(no passages)"]));
+function go(changes, replace = false) {
+  history[replace ? "replaceState" : "pushState"](null, "", address(changes));
+  showAddress();
 }
 
-function rewardTable(e) {
-  const row = (reason, amount, attributes = {}) =>
-    html("tr", attributes, html("td", {}, reason), html("td", { class: "number" }, amount));
-  const terms = e.terms.map(([reason, amount]) => row(reason, amount === null ? "" : signed(amount)));
-  return html(
-    "table",
-    { class: "reward" },
-    ...terms,
-    row("Reward", e.reward.toFixed(2), { class: "mean" }),
-    e.advantage !== null && row("Advantage within its group", signed(e.advantage)),
-  );
+// A link that can be copied, and that shows its episode at once when followed.
+function episodeLink(e, attributes, ...children) {
+  const link = html("a", { ...attributes, href: address({ episode: e.key }) }, ...children);
+  link.onclick = (event) => {
+    if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+    event.preventDefault();
+    go({ episode: e.key }, choices.get("episode") === e.key);
+  };
+  return link;
+}
+
+function origin(e) {
+  const group = GROUPS.get(e.group);
+  const parts = [
+    DATA.runs.length > 1 && DATA.runs[e.run],
+    e.method,
+    e.dataset ?? `step ${e.step}`,
+    e.split === "before RL" && e.split,
+    group.length > 1 && `#${group.indexOf(e) + 1} of ${group.length}`,
+  ];
+  return parts.filter(Boolean).join(" · ");
 }
 
 function showEpisode(e) {
-  const facts = [origin(e), `id ${e.id}`, `${e.sampled_tokens} sampled tokens`, `${e.input_tokens} input tokens`];
-  const scores = html("small", {}, `  EM ${e.em} · F1 ${e.f1.toFixed(2)}`);
-  byId("episode").replaceChildren(
+  const group = GROUPS.get(e.group);
+  const [raw, asGroup] = [choices.has("raw"), choices.has("group") && group.length > 1];
+  const toggle = (name, label) => {
+    const button = html("button", { id: `show-${name}`, "aria-pressed": choices.has(name) }, label);
+    button.onclick = () => go({ episode: e.key, [name]: choices.has(name) ? "" : "1" });
+    return button;
+  };
+  const views = [
+    toggle("raw", "Raw text"),
+    group.length > 1 && toggle("group", `Its group of ${group.length}, side by side`),
+    episodeLink(e, { id: "link" }, "Link to this episode"),
+  ];
+  refill(
+    byId("episode"),
     html("h3", {}, e.question),
-    html("p", {}, facts.join(" · ")),
-    ...e.segments.flatMap((segment, index) => segmentBlocks(segment, e.dropped.includes(index))),
-    ...(e.truncated ? [block("notice", "cut off", "A limit ended the episode here.")] : []),
-    html("hr"),
-    block("verdict", "prediction", e.prediction || "(none)", scores),
-    block("verdict", "gold", e.answers.join("  |  ")),
-    block("verdict", "reward", rewardTable(e)),
+    html("p", {}, `${origin(e)} · id ${e.id}`),
+    html("div", { class: "views" }, ...views),
+    ...(asGroup ? [sideBySide(group, e, raw)] : transcript(e, raw)),
   );
 }
 
-function listItem(e) {
-  const item = html(
-    "button",
-    { class: `item ${runClass(e.run)}` },
+function listItem(e, chosen) {
+  return episodeLink(
+    e,
+    { id: `item-${e.key}`, class: `item ${runClass(e.run)}`, "aria-current": e === chosen },
     html("span", {}, e.question),
     html("b", { class: e.em ? "right" : "", title: "Reward; green for an exact match" }, e.reward.toFixed(2)),
     html("small", {}, origin(e)),
   );
-  item.onclick = () => {
-    for (const other of byId("list").children) other.setAttribute("aria-current", other === item);
-    showEpisode(e);
-  };
-  return item;
 }
 
-function showPage(matches, start) {
-  const shown = matches.slice(start, start + PAGE);
-  byId("list").replaceChildren(...shown.map(listItem));
-  byId("list").scrollTop = 0;
+// The page of the list that holds `chosen`.
+function showList(matches, chosen) {
+  const start = PAGE * Math.floor(Math.max(0, matches.indexOf(chosen)) / PAGE);
+  const [list, shown] = [byId("list"), matches.slice(start, start + PAGE)];
+  const scrolled = list.scrollTop;
+  refill(list, ...shown.map((e) => listItem(e, chosen)));
+  const { offsetTop = 0, offsetHeight = 0 } = list.children[shown.indexOf(chosen)] ?? {};
+  list.scrollTop = Math.min(offsetTop, Math.max(scrolled, offsetTop + offsetHeight - list.clientHeight));
   byId("count").textContent = shown.length ? `${start + 1}–${start + shown.length} of ${matches.length}` : "0 of 0";
-  const pageAt = (at) => ({ disabled: at < 0 || at >= matches.length, onclick: () => showPage(matches, at) });
+  const pageAt = (at) => ({ disabled: !matches[at], onclick: () => go({ episode: matches[at].key }) });
   Object.assign(byId("previous"), pageAt(start - PAGE));
   Object.assign(byId("next"), pageAt(start + PAGE));
-  if (shown.length) byId("list").firstChild.click();
-  else byId("episode").replaceChildren(html("p", {}, "No episode matches these filters."));
-}
-
-function addControl(label, control) {
-  byId("filters").append(html("label", {}, label, filled(control, { id: `filter-${label.toLowerCase()}` })));
-  return control;
-}
-
-// Adds a menu of [name, value] choices, and returns a function that gives the chosen value.
-function addMenu(label, choices) {
-  const menu = addControl(label, html("select", {}, ...choices.map(([name]) => html("option", {}, name))));
-  return () => choices[menu.selectedIndex][1];
 }
 
 function searchableText(e) {
@@ -122,23 +116,67 @@ function searchableText(e) {
   return (e.searchable ??= [e.id, e.question, ...e.answers, ...texts].join("\n").toLowerCase());
 }
 
-function startBrowser() {
-  const search = addControl("Text", html("input", { type: "search", placeholder: "Question, answer or passage" }));
-  const all = ["All", () => true];
-  const filters = Object.entries(FACETS).flatMap(([label, facet]) => {
-    const values = [...new Set(DATA.episodes.map(facet))];
-    const choices = values.filter((value) => value !== null).sort((a, b) => (a > b) - (a < b));
-    if (values.length < 2) return [];
-    return addMenu(label, [all, ...choices.map((value) => [value, (e) => facet(e) === value])]);
+// The episodes that the controls let through, in their order.
+function matching() {
+  const chosen = (name) => byId(`filter-${name.toLowerCase()}`)?.value;
+  const words = chosen("text").trim().toLowerCase();
+  const tests = Object.entries(FACETS).flatMap(([name, facet]) => {
+    const value = chosen(name);
+    return value ? (e) => String(facet(e)).toWellFormed() === value : [];
   });
-  filters.push(addMenu("Outcome", [all, ...Object.entries(OUTCOMES)]));
-  const order = addMenu("Order", Object.entries(ORDERS));
-  byId("filters").oninput = () => {
-    const [tests, words] = [filters.map((chosen) => chosen()), search.value.trim().toLowerCase()];
-    if (words) tests.push((e) => searchableText(e).includes(words));
-    showPage(DATA.episodes.filter((e) => tests.every((test) => test(e))).sort(order()), 0);
+  if (chosen("outcome")) tests.push(OUTCOMES[chosen("outcome")][1]);
+  if (words) tests.push((e) => searchableText(e).includes(words));
+  return DATA.episodes.filter((e) => tests.every((test) => test(e))).sort(ORDERS[chosen("order")][1]);
+}
+
+function showAddress() {
+  // A link to one of the page's sections leaves the choices as they are.
+  if (!/^#\w+$/.test(location.hash)) choices = new URLSearchParams(location.hash.split("?").slice(1).join("?"));
+  for (const control of byId("filters").querySelectorAll("[name]")) {
+    const value = choices.get(control.name) ?? "";
+    if (control.value !== value) control.value = value;
+    if (control.selectedIndex < 0) control.value = ""; // a link may name what this page lacks
+  }
+  const [matches, key, focused] = [matching(), choices.get("episode"), document.activeElement?.id];
+  const chosen = key ? DATA.episodes.find((e) => e.key === key) : matches[0];
+  showList(matches, chosen);
+  const absence = key ? "The linked episode is not in this page." : "No episode matches these filters.";
+  if (chosen) showEpisode(chosen);
+  else refill(byId("episode"), html("p", {}, absence));
+  if (focused) byId(focused)?.focus({ preventScroll: true }); // its element may have been replaced
+}
+
+// The browser must not restore a control's value itself, since it would do so behind the list's back.
+function addControl(label, control) {
+  const name = label.toLowerCase();
+  filled(control, { id: `filter-${name}`, name, autocomplete: "off" });
+  // Typing makes one entry in the history, not one for each letter.
+  const isTyping = () => name === "text" && choices.has("text") && !choices.has("episode");
+  control.oninput = () => go({ [name]: control.value, episode: "" }, isTyping());
+  byId("filters").append(html("label", {}, label, control));
+}
+
+function startBrowser() {
+  const menu = (options) => html("select", {}, ...options.map(([value, [text]]) => html("option", { value }, text)));
+  const all = ["", ["All"]];
+  addControl("Text", html("input", { type: "search", placeholder: "Question, answer or passage" }));
+  for (const [label, facet] of Object.entries(FACETS)) {
+    const values = [...new Set(DATA.episodes.map(facet))];
+    const named = values.filter((value) => value !== null).sort((a, b) => (a > b) - (a < b));
+    const options = named.map((value) => [String(value).toWellFormed(), [value]]);
+    if (values.length > 1) addControl(label, menu([all, ...options]));
+  }
+  addControl("Outcome", menu([all, ...Object.entries(OUTCOMES)]));
+  addControl("Order", menu(Object.entries(ORDERS)));
+
+  const follow = () => {
+    showAddress();
+    const target = byId(choices.has("episode") ? "episode" : "episodes");
+    const { top, bottom } = target.getBoundingClientRect();
+    if (location.hash.startsWith("#episodes?") && (top > innerHeight || bottom < 0)) target.scrollIntoView();
   };
-  byId("filters").oninput();
+  addEventListener("hashchange", follow);
+  follow();
 }
 
 if (DATA.episodes.length) startBrowser();

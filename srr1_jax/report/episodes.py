@@ -1,93 +1,60 @@
-"""An even sample of the runs' episodes, as the page's browser shows them."""
+"""Saved episodes as the page's script needs them."""
 
+import hashlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
-
-from etils import epath
+from collections.abc import Sequence
 
 from srr1_jax.episode import Episode, Record
 from srr1_jax.errors import expecting
 from srr1_jax.report.migration import migrated
-from srr1_jax.report.runs import SavedRun, evaluation_settings
+from srr1_jax.report.runs import SavedRun
+from srr1_jax.report.sample import EpisodeFiles, SavedLine, sample_groups
 
-
-class EpisodeFiles(NamedTuple):
-    """The files that hold one run's training episodes, or those of its evaluation."""
-
-    run: int
-    split: str
-    settings: Record
-    files: list[epath.Path]
+MEASURES = ("reward", "em", "f1", "searches", "sampled_tokens", "input_tokens")
+GATES = ("format", "retrieved", "refined")
+MALFORMED = "F = 0"  # how a built-in reward begins the term that says what is wrong with a format
 
 
 def sample_episodes(runs: Sequence[SavedRun], most: int) -> tuple[list[Record], int]:
-    """At most `most` episodes, and how many there are. Only the chosen lines are parsed."""
-    sources = [source for index, run in enumerate(runs) for source in _sources(index, run)]
-    kept, totals = zip(*(_thinned(_lines(source.files), most) for source in sources), strict=True)
+    """The episodes of `sample_groups`, and how many there are in all."""
+    groups, total = sample_groups(runs, most)
     episodes = []
-    for source, lines, share in zip(sources, kept, _shares(totals, most), strict=True):
-        for file, number, line in _spread(lines, share):
-            with expecting("an episode", f"{file}, line {number},"):
-                record = migrated(json.loads(line), source.settings)
-                episodes.append({"run": source.run, "split": source.split} | _view(record, source.settings))
-    return episodes, sum(totals)
+    for number, (source, group) in enumerate(groups):
+        for line in group:
+            with expecting("an episode", line.place):
+                record = migrated(json.loads(line.text), source.settings)
+                origin = _origin(runs[source.run], source, line)
+                episodes.append(origin | {"group": number} | _view(record, source.settings))
+    return episodes, total
 
 
-def _sources(index: int, run: SavedRun) -> Iterator[EpisodeFiles]:
-    if run.evaluation and run.evaluation.episodes.exists():
-        yield EpisodeFiles(
-            index, "evaluation", evaluation_settings(run.evaluation), [run.evaluation.episodes]
-        )
-    yield EpisodeFiles(index, "training", run.settings, sorted(run.folder.glob("episodes/step-*.jsonl")))
-
-
-def _lines(files: Iterable[epath.Path]) -> Iterator[tuple[epath.Path, int, str | bytes]]:
-    for file in files:
-        with file.open("rb") as stream:
-            for number, line in enumerate(stream, 1):
-                yield file, number, line
-
-
-def _thinned[T](items: Iterable[T], least: int) -> tuple[list[T], int]:
-    """Every n-th item, and the count of all, in one pass: n doubles whenever twice `least` are held."""
-    kept: list[T] = []
-    stride, count = 1, 0
-    for count, item in enumerate(items, 1):
-        if (count - 1) % stride == 0:
-            kept.append(item)
-            if len(kept) > 2 * least:
-                kept, stride = kept[::2], stride * 2
-    return kept, count
-
-
-def _shares(totals: Sequence[int], most: int) -> list[int]:
-    """Equal shares, so that training does not crowd out evaluation. What a small one leaves is passed on."""
-    shares = [0] * len(totals)
-    for rank, index in enumerate(sorted(range(len(totals)), key=totals.__getitem__)):
-        shares[index] = min(totals[index], (most - sum(shares)) // (len(totals) - rank))
-    return shares
-
-
-def _spread[T](items: Sequence[T], count: int) -> list[T]:
-    return [items[(2 * index + 1) * len(items) // (2 * count)] for index in range(count)]
+def _origin(run: SavedRun, source: EpisodeFiles, line: SavedLine) -> Record:
+    """Where an episode is saved. Links use its `key`, which is the same in any sample of any later page."""
+    place = f"{'/'.join(line.file.parts[len(run.folder.parts) :])}, line {line.number}"
+    key = hashlib.sha256(place.encode() + line.text).hexdigest()[:10]
+    return {"run": source.run, "split": source.split, "key": f"{source.run}-{key}", "place": place}
 
 
 def _view(record: Record, settings: Record) -> Record:
-    """What the page's script needs of a saved episode."""
-    measures = ("reward", "em", "f1", "searches", "sampled_tokens", "input_tokens")
+    parts = record["parts"]
+    terms = [(str(reason), float(amount)) for reason, amount in record["terms"]]
+    gates = {name: parts[name] > 0 for name in GATES if name in parts}
     return {
-        **Episode.from_record(record | {"metadata": {}}).to_record(),  # the page shows no other column
-        **{name: float(record[name]) for name in measures},
+        # The page shows no other column of the question's row.
+        **Episode.from_record(record | {"metadata": {}, "dropped": []}).to_record(),
+        "dropped": record["dropped"] and [int(index) for index in record["dropped"]],
+        **{name: float(record[name]) for name in MEASURES},
         **{name: record.get(name) for name in ("prediction", "dataset", "step", "advantage")},
-        **{
-            name: record["parts"][name] > 0
-            for name in ("format", "retrieved", "refined")
-            if name in record["parts"]
-        },
-        "terms": [(str(reason), float(amount)) for reason, amount in record["terms"]]
-        or _parts_as_rows(record, settings.get("reward.function") or record["method"]),
+        **gates,
+        "fault": _fault(terms, gates.get("format", True)),
+        "terms": terms or _parts_as_rows(record, settings.get("reward.function") or record["method"]),
     }
+
+
+def _fault(terms: Sequence[tuple[str, float]], is_formed: bool) -> str:
+    """What the reward found wrong with the format."""
+    unexplained = "" if is_formed else f"{MALFORMED}: the reward's terms do not say what is wrong"
+    return next((reason for reason, _ in terms if reason.startswith(f"{MALFORMED}:")), unexplained)
 
 
 def _parts_as_rows(record: Record, origin: str) -> list[tuple[str, float | None]]:

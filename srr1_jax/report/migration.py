@@ -1,6 +1,7 @@
 """Giving an episode that 0.1.0 saved the `terms` and `dropped` that later versions record."""
 
 import math
+from itertools import pairwise
 
 from srr1_jax.agents import research, scores, search_r1, srr1
 from srr1_jax.config import RewardConfig
@@ -16,7 +17,7 @@ def migrated(record: Record, settings: Record) -> Record:
     episode = Episode.from_record(record)
     again = _built_in_reward(episode, record, settings)
     agrees = again and math.isclose(again["reward"], record["reward"], abs_tol=scores.TOLERANCE)
-    return {"terms": again["terms"] if agrees else [], "dropped": _refined_searches(episode)} | record
+    return {"terms": again["terms"] if agrees else [], "dropped": _dropped(episode)} | record
 
 
 def _built_in_reward(episode: Episode, record: Record, settings: Record) -> Record:
@@ -38,11 +39,21 @@ def _built_in_reward(episode: Episode, record: Record, settings: Record) -> Reco
     return scores.f1_formula(episode, parts["format"], f1, weights)
 
 
+def _dropped(episode: Episode) -> list[int] | None:
+    """What a built-in method dropped follows from its text. Of a user's own, that is unknown."""
+    if ":" in episode.method:
+        return None
+    if episode.method == "iter_retgen":  # a reply sees only the search just before it
+        pairs = enumerate(pairwise(segment.source for segment in episode.segments))
+        return [index for index, pair in pairs if pair == ("retriever", "policy")][:-1]
+    return _refined_searches(episode) if episode.method == "srr1" else []
+
+
 def _refined_searches(episode: Episode) -> list[int]:
     """The searches that `srr1` dropped: the newest one whenever a refinement closed."""
     dropped: set[int] = set()
     newest: set[int] = set()
-    for index, segment in enumerate(episode.segments if episode.method == "srr1" else ()):
+    for index, segment in enumerate(episode.segments):
         if segment.source == "retriever":
             newest = {index}
         elif segment.source == "policy" and segment.text.rstrip().endswith("</documents_refine>"):

@@ -6,7 +6,8 @@ from typing import Literal, get_origin
 
 from srr1_jax.config.schema import FIELDS, TRAITS
 from srr1_jax.episode import Record
-from srr1_jax.evaluation.compare import Comparison, SavedEvaluation, told_apart
+from srr1_jax.evaluation.compare import Comparison, told_apart
+from srr1_jax.evaluation.saved import SavedEvaluation
 
 # Any other text in a config may name a file, a server or a project, so only these are let through.
 CHOICES = tuple(key for key, field in FIELDS.items() if get_origin(field.type) is Literal)
@@ -30,7 +31,11 @@ def public_settings(settings: Record) -> Record:
 
 
 def public_comparison(comparison: Comparison, evaluations: Sequence[SavedEvaluation]) -> Comparison:
-    """A user's own method is labelled by its file, and so are data sets whose names clash."""
+    """A user's own method is labelled by its file, and so are data sets whose names clash.
+
+    A breakdown is labelled by a value from a data file, so it is left out.
+    """
+    comparison = comparison._replace(rows=[row for row in comparison.rows if "by" not in row])
     labels = [row["method"] for each in evaluations for row in each.rows]
     labels += [source for each in evaluations for source in each.sources.get("data", {}).values()]
     shown = {row[key] for row in comparison.rows for key in ("method", "dataset")}

@@ -10,8 +10,20 @@ from srr1_jax.config import flatten
 from srr1_jax.config.values import without_secrets
 from srr1_jax.episode import Record
 from srr1_jax.errors import UserError, expecting
-from srr1_jax.evaluation.compare import SavedEvaluation
+from srr1_jax.evaluation.saved import SavedEvaluation
 from srr1_jax.system.storage import read_json, read_lines
+
+CONFIG_NAMES = {  # of what an evaluation records
+    "seed": "seed",
+    "weights": "model.path",
+    "dtype": "model.dtype",
+    "corpus": "retriever.corpus",
+    "top_k": "retriever.top_k",
+    "limits": "agent",
+    "reward": "reward",
+    "options": "options",
+    **{key: f"eval.{key}" for key in ("limit", "samples", "temperature", "top_p")},
+}
 
 
 @dataclass(frozen=True)
@@ -49,8 +61,12 @@ class SavedRun:
         return [(step, v) for step, v in values if isinstance(v, int | float) and math.isfinite(v)]
 
     @property
+    def is_workdir(self) -> bool:
+        return "method" in self.settings
+
+    @property
     def progress(self) -> str:
-        if "method" not in self.settings:
+        if not self.is_workdir:
             return "Evaluation only"
         stages = []
         for phase, label, setting in (
@@ -65,14 +81,6 @@ class SavedRun:
 
 def evaluation_settings(evaluation: SavedEvaluation) -> Record:
     """What an evaluation recorded, under the config's names."""
-    settings, sources = evaluation.settings, evaluation.sources
-    return flatten(
-        {
-            "seed": settings.get("seed"),
-            "model": {"path": sources.get("weights"), "dtype": settings.get("dtype")},
-            "retriever": {"corpus": sources.get("corpus"), "top_k": settings.get("top_k")},
-            "agent": settings.get("limits", {}),
-            "reward": settings.get("reward", {}),
-            "eval": {key: settings.get(key) for key in ("limit", "temperature", "top_p")},
-        }
-    )
+    sources = {key: evaluation.sources.get(key) for key in ("weights", "corpus")}
+    recorded = {"samples": 1} | evaluation.settings | sources
+    return flatten({name: recorded[key] for key, name in CONFIG_NAMES.items() if key in recorded})

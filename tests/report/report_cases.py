@@ -10,7 +10,8 @@ from tiny import recorder
 from srr1_jax.agents import METHODS, Environment, Search
 from srr1_jax.config import load_config
 from srr1_jax.episode import Episode, Passage, Question, Turn
-from srr1_jax.evaluation.statistics import METRICS
+from srr1_jax.evaluation.measures import scores_by_method
+from srr1_jax.evaluation.statistics import summarise
 from srr1_jax.system.storage import locate, write_json, write_lines
 
 QUESTION = Question("q", "Which river flows through Orvel?", ("Tarn River",))
@@ -41,10 +42,10 @@ class Bytes:
         return self.encode(user)
 
 
-def play(turns, method="srr1", question=QUESTION, config=None):
+def play(turns, method="srr1", question=QUESTION, config=None, agent=None):
     """The episode in which the policy writes `turns`, and each search finds a passage that echoes it."""
     config, episode, turns, reply = config or load_config(), Episode(question, method), list(turns), None
-    steps = Environment(episode, "", Bytes(), config.agent).play(METHODS[method])
+    steps = Environment(episode, "", Bytes(), config.agent).play(agent or METHODS[method])
     try:
         while request := steps.send(reply):
             if isinstance(request, Search):
@@ -60,6 +61,20 @@ def record(turns, method="srr1", question=QUESTION, config=None):
     return recorder(config or load_config(), 1.0)(play(turns, method, question, config))
 
 
+def group(*lines, question="q"):
+    return [line | {"id": question, "sample": sample} for sample, line in enumerate(lines)]
+
+
+def scored(right, of):
+    """An evaluation's episodes, in which the first `right` questions are answered."""
+    good, bad = record(RIGHT), record(MALFORMED)
+    return [(good if number < right else bad) | {"id": str(number)} for number in range(of)]
+
+
+def rl(*rewards):
+    return [{"phase": "rl", "step": step, "reward": r, "kl": 0.0} for step, r in enumerate(rewards, 1)]
+
+
 def write_run(folder, steps=(), metrics=(), settings=None):
     """`steps` has each RL step's episodes."""
     folder = locate(folder)
@@ -71,20 +86,26 @@ def write_run(folder, steps=(), metrics=(), settings=None):
     return folder
 
 
-def write_evaluation(folder, lines, dataset="orvel/dev", source="orvel/dev.jsonl", weights="model"):
-    folder, config, rows = locate(folder), load_config(), []
-    for method in dict.fromkeys(line["method"] for line in lines):
-        own = [line for line in lines if line["method"] == method]
-        means = {metric: float(np.mean([line[metric] for line in own])) for metric in METRICS}
-        intervals = {metric: [mean, mean] for metric, mean in means.items()}
-        rows.append(
-            {"method": method, "dataset": dataset, "questions": len(own), "intervals": intervals} | means
-        )
+def write_evaluation(folder, lines, dataset="orvel/dev", source="orvel/dev.jsonl", before=None, **sources):
+    """`before` has the episodes of the same evaluation before RL."""
+    folder, config, lines = locate(folder), load_config(), [line | {"dataset": dataset} for line in lines]
+    if before:
+        write_evaluation(folder / "before-0", before, dataset, source)
+        sources |= {"before": "before-0", "phase": "rl", "step": 30}
+    rows = [
+        {"method": method} | row
+        for method, scores in scores_by_method(lines).items()
+        for row in summarise(scores)
+    ]
     settings = {"reward": dataclasses.asdict(config.reward), "limits": dataclasses.asdict(config.agent)}
-    sources = {"weights": weights, "corpus": source, "data": {dataset: source}}
+    sources = {"weights": "model", "corpus": source, "data": {dataset: source}} | sources
     write_json(folder / "results.json", {"rows": rows, "settings": settings, "sources": sources})
-    write_lines(folder / "episodes.jsonl", (line | {"dataset": dataset} for line in lines))
+    write_lines(folder / "episodes.jsonl", lines)
     return folder
+
+
+def texts(page, selector):
+    return page.locator(selector).all_text_contents()
 
 
 def page_data(page):

@@ -57,14 +57,15 @@ def test_no_episodes_leaves_no_text_and_no_path(tmp_path):
     settings = dict.fromkeys(keys, f"{secret}/file") | {"retriever.url": "https://secret:9200"}
     settings["retriever.backend"] = "elasticsearch"
     settings |= {"method": f"{secret}/mine.py:METHOD", "reward.function": f"{secret}/mine.py:reward"}
-    line = record(RIGHT)
+    line = record(RIGHT) | {"by": ["town=Orvel"]}
     run = write_run(secret / "run", [[line]], [{"phase": "rl", "step": 1, "reward": 1.8}], settings)
     sources = {
         "dataset": f"{secret}/dev.jsonl",
         "source": f"{secret}/dev.jsonl",
         "weights": f"{run}, rl step 1",
     }
-    write_evaluation(run / "eval", [line | {"method": settings["method"]}], **sources)
+    own = [line | {"method": settings["method"]}]
+    write_evaluation(run / "eval", own, before=own, **sources)
     other = write_evaluation(tmp_path / "other" / "run", [line, line | {"id": "2"}], **sources)
     command, page = (
         ["report", str(run), str(other), "--output", f"{tmp_path}/page.html"],
@@ -79,6 +80,8 @@ def test_no_episodes_leaves_no_text_and_no_path(tmp_path):
     assert [word for word in words if word in text] == []
     assert "srr1 minus mine.py:METHOD" in text and "different questions for dev.jsonl" in text
     assert page_data(page)["charts"][0]["series"] == [[[1, 1.8]], []]
+    alone = write_report(run, episodes=0).read_text(encoding="utf-8")
+    assert "run minus run before RL" in alone and [word for word in words if word in alone] == []
 
 
 def test_a_private_page_keeps_every_setting_that_is_a_fixed_choice():

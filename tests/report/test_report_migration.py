@@ -12,6 +12,9 @@ CASES = [
     json.loads(line) for line in Path(__file__).with_name("release_0_1_0.jsonl").read_text().splitlines()
 ]
 SAVED = [case["saved"] for case in CASES]
+# Of the first, that release said only that the format is wrong.
+FAULT = "F = 0: <think> comes after the results, in place of <documents_refine>, so nothing else counts"
+CASES[0]["shown"]["terms"] = [[FAULT, 0]]
 
 
 def shown(folder):
@@ -28,7 +31,7 @@ def test_the_report_shows_what_the_release_did(tmp_path):
 
 def test_terms_that_miss_the_saved_reward_are_not_shown(tmp_path):
     malformed, other_base = shown(write_evaluation(tmp_path, SAVED[:2]))
-    assert malformed["terms"] == CASES[0]["shown"]["terms"]
+    assert malformed["terms"] == [[FAULT, 0]] and malformed["fault"] == FAULT
     assert other_base["terms"][:2] == [["From srr1", SAVED[1]["reward"]], ["format = 1", None]]
 
 
