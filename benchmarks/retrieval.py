@@ -1,4 +1,4 @@
-"""How the embedded index scales, and how often a back end finds gold paragraphs.
+"""How an index scales, and how often and how fast a back end finds what answers a question.
 
 python benchmarks/retrieval.py scale --questions musique_dev.jsonl --corpus passages.jsonl
 python benchmarks/retrieval.py recall --questions musique_dev.jsonl --corpus passages.jsonl
@@ -14,20 +14,24 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from srr1_jax import data
+from srr1_jax.agents.answers import contains_answer
 from srr1_jax.config import RetrieverConfig
-from srr1_jax.episode import Hop
+from srr1_jax.episode import Hop, Passage
 from srr1_jax.retrieval import build_index, open_retriever
 from srr1_jax.retrieval.corpus import read_corpus
 
 TOP_K = 5
 QUERIES_PER_CALL = 32
 TITLE_WORDS, TEXT_WORDS = 3, 100
+Target = tuple[str, Callable[[Passage], bool]]  # a query, and whether a passage is right for it
 
 
 def write_corpus(sample: str, path: Path, size: int) -> None:
@@ -87,13 +91,12 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
-def scale(sample: str, sizes: list[int], hops: list[Hop]) -> None:
-    queries = list(dict.fromkeys(hop.question for hop in hops))
+def scale(settings: RetrieverConfig, sizes: list[int], queries: list[str]) -> None:
     for size in sizes:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["SRR1_CACHE"] = folder
-            in_new_process(write_corpus, sample, corpus := Path(folder, "corpus.jsonl"), size)
-            config = RetrieverConfig(corpus=str(corpus), cache_size=0)
+            in_new_process(write_corpus, settings.corpus, corpus := Path(folder, "corpus.jsonl"), size)
+            config = replace(settings, corpus=str(corpus))
             figures = {"passages": size} | in_new_process(time_build, config)
             figures["disk_mib"] = (
                 sum(file.stat().st_size for file in Path(folder).glob("indexes/*/*")) / 2**20
@@ -102,37 +105,59 @@ def scale(sample: str, sizes: list[int], hops: list[Hop]) -> None:
             print(json.dumps({name: round(value, 2) for name, value in figures.items()}), flush=True)
 
 
-def recall(config: RetrieverConfig, hops: list[Hop]) -> dict[str, float]:
-    """The share of sub-questions with their gold paragraph, or a piece that was cut from it, in the top 5."""
+def recall(config: RetrieverConfig, targets: list[Target]) -> dict[str, float]:
+    """The share of the queries with a right passage in the top 5, and the rate of that one pass."""
+    queries, results = [query for query, _ in targets], []
     with closing(open_retriever(config)) as retriever:
-        results = retriever.search([hop.question for hop in hops], TOP_K)
-    found = 0
-    for hop, passages in zip(hops, results, strict=True):
-        assert hop.support
-        gold = " ".join(hop.support.text.split())
-        found += any(p.title == hop.support.title and " ".join(p.text.split()) in gold for p in passages)
-    return {"sub_questions": len(hops), "found": found, "recall": round(found / len(hops), 4)}
+        retriever.search(["a first query, which loads what is needed"], TOP_K)
+        started = time.perf_counter()
+        for start in range(0, len(queries), QUERIES_PER_CALL):
+            results += retriever.search(queries[start : start + QUERIES_PER_CALL], TOP_K)
+        rate = len(queries) / (time.perf_counter() - started)
+    found = sum(any(map(is_right, own)) for (_, is_right), own in zip(targets, results, strict=True))
+    share = round(found / len(queries), 4)
+    return {"queries": len(queries), "found": found, "recall": share, "queries_per_s": round(rate, 1)}
+
+
+def is_cut_from_support(hop: Hop, passage: Passage) -> bool:
+    assert hop.support
+    return passage.title == hop.support.title and " ".join(passage.text.split()) in " ".join(
+        hop.support.text.split()
+    )
+
+
+def holds_answer(answers: tuple[str, ...], passage: Passage) -> bool:
+    return contains_answer(passage.text, answers)
+
+
+def read_targets(source: str) -> list[Target]:
+    """Each sub-question with its gold paragraph or, where there are none, each question with its answers."""
+    questions = data.read_questions(source)
+    hops = [hop for question in questions for hop in question.hops if hop.support]
+    return [(hop.question, partial(is_cut_from_support, hop)) for hop in hops] or [
+        (question.text, partial(holds_answer, question.answers)) for question in questions
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("measure", choices=["scale", "recall"])
-    parser.add_argument("--questions", required=True, help="questions with decompositions, such as MuSiQue's")
+    parser.add_argument("--questions", required=True)
     parser.add_argument("--corpus", required=True, help="comma-separated; `scale` takes its word frequencies")
     parser.add_argument("--sizes", type=int, nargs="+", default=[100_000, 1_000_000], help="for `scale`")
-    parser.add_argument("--backend", default=RetrieverConfig.backend, help="for `recall`")
-    parser.add_argument("--url", default=RetrieverConfig.url, help="for `recall`")
+    parser.add_argument("--limit", type=int, help="take only the first queries")
+    for name in ("backend", "url", "encoder", "reranker"):
+        parser.add_argument(f"--{name}", default=getattr(RetrieverConfig, name))
     options = parser.parse_args()
-    hops = [
-        hop for question in data.read_questions(options.questions) for hop in question.hops if hop.support
-    ]
-    if not hops:
-        parser.error(f"{options.questions} has no sub-questions with gold paragraphs")
+    settings = {name: getattr(options, name) for name in ("backend", "corpus", "url", "encoder", "reranker")}
+    config, targets = (
+        RetrieverConfig(**settings, cache_size=0),
+        read_targets(options.questions)[: options.limit],
+    )
     if options.measure == "scale":
-        scale(options.corpus, options.sizes, hops)
+        scale(config, options.sizes, list(dict.fromkeys(query for query, _ in targets)))
     else:
-        config = RetrieverConfig(backend=options.backend, corpus=options.corpus, url=options.url)
-        print(json.dumps(recall(config, hops)))
+        print(json.dumps(recall(config, targets)))
 
 
 if __name__ == "__main__":

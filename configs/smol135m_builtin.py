@@ -1,4 +1,4 @@
-"""Does RL alone help? A very short warm start, then GRPO-IR on the built-in data. For a CPU."""
+"""SmolLM2-135M learns one to three hops on the built-in data, with five passages a search. For a CPU."""
 
 from ml_collections import ConfigDict
 
@@ -12,9 +12,8 @@ def get_config() -> ConfigDict:
     config.agent.document_tokens = 256
     config.agent.max_tokens = 1536
     config.reward.count_start = 3  # a question's third hop must cost nothing
-    config.warm_start.steps = 30
+    config.warm_start.steps = 80
     config.warm_start.batch = 4
-    config.warm_start.learning_rate = 2e-4
     config.train.steps = 20
     config.train.learning_rate = 2e-5
     config.train.batch = 5

@@ -12,11 +12,12 @@ def get_config() -> ConfigDict:
     config.data.train = "hf://datasets/florin-hf/nq_open_gold/**/*validation*"
     config.data.eval = "hf://datasets/florin-hf/nq_open_gold/**/*test*"
     config.agent.max_searches = 2
+    config.agent.turn_tokens = 96
     config.agent.document_tokens = 300
     config.reward.count_start = 1
-    config.warm_start.steps = 10
+    config.warm_start.steps = 16
     config.warm_start.batch = 4
-    config.warm_start.learning_rate = 1e-4
+    config.rollout.temperature = 0.8
     config.train.steps = 30
     config.train.batch = 6
     config.train.group = 8

@@ -17,7 +17,7 @@ from srr1_jax.agents import GroupReward, Method
 from srr1_jax.agents.environment import Reward
 from srr1_jax.config import flatten, load_config
 from srr1_jax.config.fields import Settings
-from srr1_jax.config.loading import ConfigSource
+from srr1_jax.config.loading import ConfigSource, changed
 from srr1_jax.errors import UserError
 from srr1_jax.evaluation.of_policy import evaluate_policy
 from srr1_jax.evaluation.of_run import Validation, evaluate_run
@@ -25,6 +25,7 @@ from srr1_jax.evaluation.run import Evaluation
 from srr1_jax.policy import Policy
 from srr1_jax.run.checkpoint import Checkpoint
 from srr1_jax.run.components import Components
+from srr1_jax.run.exported import export_config, is_export
 from srr1_jax.run.inherited import check_effect_on_answers, checkpoint_config
 from srr1_jax.run.opening import say_inputs
 from srr1_jax.run.registry import Registry
@@ -83,13 +84,23 @@ def load(
     method: Method | str | None = None,
     reward: Reward | GroupReward | str | None = None,
     retriever: object = None,
+    patient: bool = True,
 ) -> LoadedPolicy:
-    """A checkpoint or, without one, the model that the config names."""
-    registry = Registry()
+    """A checkpoint, an export or, without either, the model that the config names.
+
+    Unless it is `patient` or the overrides set `retriever.retries`, a failed search is not tried again.
+    """
+    registry, found = Registry(), None
     overrides = _named(registry, overrides, method, reward, retriever)
-    found = None if checkpoint is None else Checkpoint.find(str(checkpoint))
-    settings = checkpoint_config(found, config, overrides) if found else load_config(config, overrides)
+    if checkpoint is None:
+        settings = load_config(config, overrides)
+    elif is_export(str(checkpoint)):
+        settings = export_config(str(checkpoint), config, overrides)
+    else:
+        settings = checkpoint_config(found := Checkpoint.find(str(checkpoint)), config, overrides)
     check_effect_on_answers(settings, overrides, bool(found))
+    if not patient and "retriever.retries" not in overrides:
+        settings = changed(settings, {"retriever.retries": 0})
     return LoadedPolicy(Components(settings, registry, found))
 
 

@@ -182,9 +182,11 @@ def test_export_adds_the_prompt_and_a_card_and_overwrites_nothing(trained, tmp_p
     assert "new or empty" in capsys.readouterr().err
 
     corpus = json.loads(Path(trained, "config.json").read_text())["retriever"]["corpus"]
-    card = (tmp_path / "out/README.md").read_text().partition("    srr1 ")[2].replace("\\", "")
-    arguments = card.replace("THIS_FOLDER", str(tmp_path / "out")).replace("YOUR_CORPUS", corpus).split()[:-2]
-    assert cli.main([*arguments, "--config.agent.max_tokens=256", "Alm has which river"]) == 0
+    command = (tmp_path / "out/README.md").read_text().partition("    srr1 serve ")[2].splitlines()[0]
+    arguments = (
+        command.replace("THIS_FOLDER", str(tmp_path / "out")).replace("YOUR_DOCUMENTS", corpus).split()
+    )
+    assert cli.main(["ask", *arguments, "Alm has which river"]) == 0
     assert "<documents_refine>" in capsys.readouterr().out
 
 

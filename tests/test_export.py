@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
 from pathlib import Path
 
 import filelock
@@ -26,6 +25,7 @@ from srr1_jax.model.portable import portable_files
 from srr1_jax.model.weights import load_model
 from srr1_jax.run.checkpoint import Checkpoint, Saver
 from srr1_jax.run.export import UNFINISHED, _card, export
+from srr1_jax.run.exported import exported_settings
 
 UP = "layers.mlp.up_proj"
 
@@ -204,19 +204,15 @@ def test_a_full_export_needs_no_base_and_measures_against_no_other(full, random_
 
 
 @pytest.mark.parametrize("method", [*METHODS, "/private/mine.py:METHOD"])
-def test_the_card_describes_the_method_and_its_command_keeps_the_settings(full, method):
+def test_the_card_describes_the_method_its_documents_and_how_to_serve(full, method):
     checkpoint = Checkpoint(full[0].path)
     checkpoint.run["config"]["method"] = method
-    settings = {"agent.max_searches": 2, "agent.max_tokens": 999}
-    if method == "search_r1":
-        settings["agent.retry_text"] = "\nThat's wrong: $HOME.\n"
-    card = _card(checkpoint, changed(checkpoint, settings), "")
+    config = changed(checkpoint, {"agent.document_tokens": 999})
+    card = _card(checkpoint, config, "")
     assert ("<documents_refine>" in card) == (method == "srr1")
+    assert ("[2] TITLE: TEXT" in card and "999 tokens" in card) == (method in ("srr1", "srr1_keep"))
     assert ("not in this folder" in card) == (method not in METHODS)
-    assert "/private" not in card and checkpoint.run["config"]["model.path"] not in card
-
-    command = "printf '%s\\0' " + card.partition("    srr1 ")[2]
-    words = subprocess.run(["bash", "-c", command], capture_output=True, text=True, check=True).stdout
-    overrides = cli.parse(words.split("\0")[:-1]).overrides
-    assert overrides.items() >= {key: str(value) for key, value in settings.items()}.items()
-    assert overrides["method"] == Path(method).name
+    published = card + str(exported_settings(config))
+    assert "/private" not in published and checkpoint.run["config"]["model.path"] not in published
+    command = cli.parse(card.partition("    srr1 ")[2].splitlines()[0].split())
+    assert (command.function, command.checkpoint) == ("serve", "THIS_FOLDER")

@@ -65,6 +65,19 @@ class Fact(NamedTuple):
     answer: str
 
 
+def with_plans(findings: Sequence[str]) -> list[str]:
+    """A demonstration's thoughts: the first, and one for each search's finding. Each counts what is left.
+
+    Without that count, a small model cannot tell when to stop, and searches as often for every question.
+
+    >>> with_plans(["That gives Oslo.", "That gives Norway."])
+    ['I need to search twice.', 'That gives Oslo. I need to search.', 'That gives Norway.']
+    """
+    times = {1: "", 2: " twice"}
+    plans = [f"I need to search{times.get(left, f' {left} times')}." for left in range(len(findings), 0, -1)]
+    return [f"{found} {plan}".strip() for found, plan in zip(["", *findings], [*plans, ""], strict=True)]
+
+
 @dataclass(frozen=True)
 class Method:
     """An agent with its prompt, the way to read its answer, and its reward."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from srr1_jax.agents.answers import exact_match
-from srr1_jax.agents.environment import Environment, Fact, Method, Steps
+from srr1_jax.agents.environment import Environment, Fact, Method, Steps, with_plans
 from srr1_jax.agents.tags import last_tagged
 from srr1_jax.agents.terms import Parts, malformed, summed
 from srr1_jax.config import Config
@@ -60,7 +60,7 @@ def formula(episode: Episode, formed: float, em: float) -> Parts:
 
 
 def searching_turns(facts: Sequence[Fact], answer: str) -> list[str]:
-    thoughts = ["I need to search.", *(fact.evidence for fact in facts)]
+    thoughts = with_plans([fact.evidence for fact in facts])
     actions = [*(f"<search>{fact.query}</search>" for fact in facts), f"<answer>{answer}</answer>"]
     return [f"<think>{thought}</think>\n{action}" for thought, action in zip(thoughts, actions, strict=True)]
 

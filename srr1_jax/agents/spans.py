@@ -24,7 +24,7 @@ class DocumentFinder:
     """
 
     def __init__(self) -> None:
-        self.dropped: set[int] = set()  # those that a context has held, and of which the latest has no part
+        self.dropped: set[int] = set()  # those of which the latest context has no part
         self._entered: set[int] = set()
         self._documents: dict[int, str] = {}  # by the index of their segment
         self._others: set[str] = set()
@@ -52,7 +52,10 @@ class DocumentFinder:
             self._others.add(text)
         held = self._sources(pieces)
         self._entered |= held
-        self.dropped = self._entered - held
+        # One that never entered is gone too, unless it is so short that encoding it again could hide it.
+        long = {index: ids for index, ids in self._documents.items() if len(ids) >= 2 * SHORTEST}
+        absent = {index for index, ids in long.items() if not any(piece in ids for piece in pieces)}
+        self.dropped = (self._entered - held) | absent
         return tuple(spans)
 
     def _sources(self, pieces: Sequence[str]) -> set[int]:

@@ -14,7 +14,7 @@ from srr1_jax.agents.answers import (
     last_box,
 )
 from srr1_jax.agents.documents import numbered, titled
-from srr1_jax.agents.environment import Environment, Fact, Method, Steps
+from srr1_jax.agents.environment import Environment, Fact, Method, Steps, with_plans
 from srr1_jax.agents.tags import Element, Malformed, last_tagged, parse_elements
 from srr1_jax.agents.terms import Parts, Term, malformed, summed
 from srr1_jax.config import Config, RewardConfig
@@ -161,12 +161,13 @@ def _count(searches: int, weights: RewardConfig, most: int) -> Term:
 
 
 def demonstrate(facts: Sequence[Fact], answer: str) -> list[str]:
-    turns, thought = [], "<think>I need to search."
-    for fact in facts:
-        turns.append(f"{thought}</think>\n<query>{fact.query}</query>")
+    first, *thoughts = with_plans([f"That gives {fact.answer}." for fact in facts])
+    turns, thought = [], f"<think>{first}</think>"
+    for fact, after in zip(facts, thoughts, strict=True):
+        turns.append(f"{thought}\n<query>{fact.query}</query>")
         turns.append(f"\n<documents_refine>{fact.evidence}</documents_refine>")
-        thought = f"\n<think>That gives {fact.answer}."
-    return [*turns, f"{thought}</think>\n<answer>\\boxed{{{answer}}}</answer>"]
+        thought = f"\n<think>{after}</think>"
+    return [*turns, f"{thought}\n<answer>\\boxed{{{answer}}}</answer>"]
 
 
 METHOD = Method(run, PROMPT, reward=reward, demonstrate=demonstrate)

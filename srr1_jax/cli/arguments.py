@@ -41,7 +41,8 @@ def build_parser() -> Parser:
             )
         return added
 
-    checkpoint = "a workdir (its latest step), or one step's folder"
+    step = "a workdir (its latest step), or one step's folder"
+    checkpoint = f"{step}, or an export"
     command("train", "build what is missing, train or resume, and evaluate")
     evaluate = command("eval", "evaluate methods on data sets", config=False, function="evaluate")
     evaluate.add_argument("--checkpoint", help=checkpoint)
@@ -51,7 +52,18 @@ def build_parser() -> Parser:
     evaluate.add_argument("--format", choices=("text", "markdown", "json"), default="text")
     ask = command("ask", "show one episode as it unfolds", config=False)
     ask.add_argument("--checkpoint", help=checkpoint)
-    ask.add_argument("question")
+    ask.add_argument("question", nargs="?", help="without one, questions are read one to a line")
+    serve = command("serve", "answer OpenAI's chat API, with the whole loop of searches", config=False)
+    serve.add_argument("--checkpoint", help=checkpoint)
+    serve.add_argument("--host", default="127.0.0.1", help="any but loopback needs a key in SRR1_API_KEY")
+    serve.add_argument("--port", type=int, default=8000, help="by default 8000; 0 takes a free one")
+    serve.add_argument("--name", default="srr1", help="the model's name in replies")
+    serve.add_argument(
+        "--queue", type=int, default=256, metavar="N", help="requests that may wait for a slot"
+    )
+    search = command("search", "print the passages that a query finds", config=False)
+    search.add_argument("--checkpoint", help="search as this run does")
+    search.add_argument("query")
     command("score", "print reward, EM and F1 for each saved episode", config=False).add_argument("file")
     command("index", "build the retriever's index from the corpus")
     command("prepare", "download the model and data and build the index, so that train runs offline")
@@ -59,7 +71,7 @@ def build_parser() -> Parser:
     plan.add_argument("--target", help="such as a100-80gb:4, rtx4090 or v6e-8; by default this machine")
     plan.add_argument("--json", action="store_true", help="print JSON instead of tables")
     export = command("export", "write a folder that transformers loads", config=False)
-    export.add_argument("--checkpoint", required=True, help=checkpoint)
+    export.add_argument("--checkpoint", required=True, help=step)
     export.add_argument("--output", required=True, help="a new folder")
     export.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
     export.add_argument("--adapter", action="store_true", help="write only the adapters, as a PEFT folder")
@@ -72,7 +84,9 @@ def build_parser() -> Parser:
     report.add_argument("folders", nargs="+", metavar="WORKDIR", help="or an evaluation's folder")
     report.add_argument("--output", metavar="FILE", help="by default report.html in the first workdir")
     shown = report.add_mutually_exclusive_group()
-    shown.add_argument("--episodes", type=int, metavar="N", help="show at most this many, evenly spaced")
+    shown.add_argument(
+        "--episodes", type=int, metavar="N", help="show the whole groups that fit in this many"
+    )
     private = "leave out every question, passage, answer and path"
     shown.add_argument("--no-episodes", dest="episodes", action="store_const", const=0, help=private)
     return parser

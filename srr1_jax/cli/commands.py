@@ -5,13 +5,14 @@ import os
 import shlex
 import sys
 from argparse import Namespace
+from contextlib import closing, suppress
 
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 
 from srr1_jax.config import load_config, split_list
 from srr1_jax.errors import UserError
 lazy from srr1_jax import api
-lazy from srr1_jax.cli.episodes import episode_text, plain, segment_text
+lazy from srr1_jax.cli.episodes import episode_text, hits_text, plain, segment_text, typed_questions
 lazy from srr1_jax.config.inputs import retriever_config
 lazy from srr1_jax.data import read_questions
 lazy from srr1_jax.data.solved import episode_files, read_solved
@@ -26,9 +27,14 @@ lazy from srr1_jax.plan.text import format_plan
 lazy from srr1_jax.report import write_report
 lazy from srr1_jax.retrieval import build_index
 lazy from srr1_jax.run.checkpoint import Checkpoint, Vanished
+lazy from srr1_jax.run.coverage import coverage, is_worth_checking
 lazy from srr1_jax.run.export import export as write_export
 lazy from srr1_jax.run.inherited import checkpoint_config
+lazy from srr1_jax.run.registry import Registry
+lazy from srr1_jax.run.searching import open_alone
 lazy from srr1_jax.run.stages import fetch, model_files, parts_of
+lazy from srr1_jax.serving.server import Server
+lazy from srr1_jax.system.extras import require
 lazy from srr1_jax.system.hosts import is_leader
 lazy from srr1_jax.system.interrupts import deferred_signals
 lazy from srr1_jax.system.storage import is_remote, locate, read_lines
@@ -57,6 +63,7 @@ def train(args: Namespace) -> None:
         f"\nCurves and episodes are in {write_report(config.workdir)}\n\nWhat to run next:\n"
         f"  {program} ask --checkpoint {workdir}{trusted} {shlex.quote(question)}\n"
         f"  {program} eval --checkpoint {workdir}{trusted}{data} --limit 100 --output {workdir}/eval-100\n"
+        f"  {program} serve --checkpoint {workdir}{trusted}\n"
         f"  {program} export --checkpoint {workdir} --output {exported}\n"
         f"To train further, repeat this run's command with a higher --config.train.steps."
     )
@@ -77,19 +84,32 @@ def evaluate(args: Namespace) -> None:
 
 
 def ask(args: Namespace) -> None:
-
-    shown = 0
-
-    def watch(episode: Episode) -> None:
-        nonlocal shown
-        for segment in episode.segments[shown:]:
-            print(segment_text(segment), flush=True)
-        shown = len(episode.segments)
-
     with _policy(args) as policy:
-        (episode,) = policy.play([args.question], watch)
-    answer = plain(policy.method.predict(episode)) or "(none)"
-    print(f"\nAnswer: {answer}" + "  (a limit cut the episode off)" * episode.truncated)
+        if args.question is not None:
+            return _show_episode(policy, args.question)
+        for question in typed_questions():
+            _show_episode(policy, question)
+
+
+def serve(args: Namespace) -> None:
+    require("serve", "serve")
+    if args.queue < 0:
+        raise UserError("--queue must be at least 0")
+    server = Server(args.host, args.port)
+    with closing(server), _policy(args, patient=False) as policy, suppress(KeyboardInterrupt):
+        server.run(policy, args.name, args.queue)
+
+
+def search(args: Namespace) -> None:
+    if args.checkpoint:
+        config = checkpoint_config(Checkpoint.find(args.checkpoint), args.config, args.overrides)
+    elif args.config or any(key.startswith(("retriever.", "data.")) for key in args.overrides):
+        config = load_config(args.config, args.overrides)
+    else:
+        raise UserError("name what to search with --config.retriever.corpus, --config or --checkpoint")
+    with closing(open_alone(config, Registry())) as retriever:
+        (passages,) = retriever.search([args.query], config.retriever.top_k)
+    print(hits_text(passages))
 
 
 def score(args: Namespace) -> None:
@@ -110,18 +130,22 @@ def index(args: Namespace) -> None:
 
 def prepare(args: Namespace) -> None:
 
-    config = load_config(args.config, args.overrides)
+    config, read = load_config(args.config, args.overrides), {}
     for setting in (config.data.train, config.data.eval, config.data.validation, config.warm_start.data):
         for source in split_list(setting):
             if setting == config.warm_start.data and episode_files(source):
                 print(f"{source}: {len(list(read_solved(source, config.warm_start.min_reward))):,} episodes")
             else:
-                print(f"{source}: {len(read_questions(source, config.data.columns)):,} questions")
-    model_files(config.model.path).architecture(config.model)
+                read[source] = read_questions(source, config.data.columns)
+                print(f"{source}: {len(read[source]):,} questions")
+    (files := model_files(config.model.path)).architecture(config.model)
     for part in parts_of(config.model.path):
         print(f"{part.path}: in {fetch(part)}")
     if config.retriever.is_indexed:
-        index(args)
+        with closing(open_alone(config, Registry())) as retriever:
+            print(retriever.description)
+            for source, questions in read.items() if is_worth_checking(config) else ():
+                print(f"{source}: {coverage(questions, retriever, config, files.tokenizer)}")
     print("Ready: `train` now runs with HF_HUB_OFFLINE=1.")
 
 
@@ -156,8 +180,22 @@ def report(args: Namespace) -> None:
     print(write_report(args.folders, args.output, episodes=args.episodes))
 
 
-def _policy(args: Namespace) -> api.LoadedPolicy:
+def _show_episode(policy: api.LoadedPolicy, question: str) -> None:
+    shown = 0
+
+    def watch(episode: Episode) -> None:
+        nonlocal shown
+        for segment in episode.segments[shown:]:
+            print(segment_text(segment), flush=True)
+        shown = len(episode.segments)
+
+    (episode,) = policy.play([question], watch)
+    answer = plain(policy.method.predict(episode)) or "(none)"
+    print(f"\nAnswer: {answer}" + "  (a limit cut the episode off)" * episode.truncated, flush=True)
+
+
+def _policy(args: Namespace, patient: bool = True) -> api.LoadedPolicy:
     if not (args.checkpoint or args.config or "model.path" in args.overrides):
         raise UserError("name a model with --checkpoint, --config or --config.model.path")
 
-    return api.load(args.checkpoint, args.config, args.overrides)
+    return api.load(args.checkpoint, args.config, args.overrides, patient=patient)

@@ -27,7 +27,7 @@ def portable_settings(config: Config) -> dict[str, Any]:
     """The settings by their dotted names, with local paths made absolute."""
     settings = settings_of(config)
     for key, value in settings.items():
-        if TRAITS[field_of(key)].names == "path":
+        if TRAITS[field_of(key)].names == "path" or (key == "retriever.index" and config.retriever.is_local):
             settings[key] = _absolute(value)
         elif TRAITS[field_of(key)].names == "paths":
             settings[key] = ",".join(map(_absolute, split_list(value)))

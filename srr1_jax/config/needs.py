@@ -29,12 +29,17 @@ def _searches(config: Config, *backends: str) -> bool:
     return config.retriever.backend in backends or ":" in config.retriever.backend
 
 
-SERVER = Need(
-    "retriever.backend is elasticsearch, opensearch or http", lambda c: c.retriever.backend != "embedded"
+SERVER = Need("retriever.backend is elasticsearch, opensearch or http", lambda c: not c.retriever.is_local)
+NAMED_INDEX = Need(
+    "retriever.backend is dense, hybrid, elasticsearch or opensearch",
+    lambda c: _searches(c, "dense", "hybrid", "elasticsearch", "opensearch"),
 )
-LUCENE = Need(
-    "retriever.backend is elasticsearch or opensearch", lambda c: _searches(c, "elasticsearch", "opensearch")
+DENSE = Need("retriever.backend is dense or hybrid", lambda c: _searches(c, "dense", "hybrid"))
+RANKING = Need(
+    "retriever.backend is hybrid, or there is a reranker",
+    lambda c: _searches(c, "hybrid") or c.retriever.reranker,
 )
+ENCODERS = Need(f"{DENSE.words}, or there is a reranker", lambda c: DENSE.is_met(c) or c.retriever.reranker)
 HTTP = Need("retriever.backend is http", lambda c: _searches(c, "http"))
 OUR_INDEX = Need("retriever.backend is not http", lambda c: c.retriever.backend != "http")
 TLS = Need(

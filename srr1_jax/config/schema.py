@@ -74,10 +74,10 @@ class DataConfig:
 class RetrieverConfig:
     backend: str = setting(
         "embedded",
-        "`embedded`, `elasticsearch`, `opensearch` or `http`; see [retrieval](retrieval.md). Or "
-        "[your own](extending.md#a-retriever), as `FILE.py:NAME`",
+        "`embedded`, `dense`, `hybrid`, `elasticsearch`, `opensearch` or `http`; see "
+        "[retrieval](retrieval.md). Or [your own](extending.md#a-retriever), as `FILE.py:NAME`",
         names="code",
-        choices=("embedded", "elasticsearch", "opensearch", "http"),
+        choices=("embedded", "dense", "hybrid", "elasticsearch", "opensearch", "http"),
     )
     corpus: str = setting(
         "",
@@ -95,6 +95,30 @@ class RetrieverConfig:
         100, "Articles are cut into passages of about this many words", 10, needs=needs.OUR_INDEX
     )
     top_k: int = setting(5, "Passages for each search", 1, 100)
+    encoder: str = setting(
+        "intfloat/e5-small-v2",
+        "The sentence-transformers model of [dense search](retrieval.md#dense-hybrid-and-reranked-search), "
+        "as a hub name or a folder",
+        needs=needs.DENSE,
+        names="path",
+    )
+    reranker: str = setting(
+        "", "A cross-encoder that reorders any back end's results, as a hub name or a folder", names="path"
+    )
+    candidates: int = setting(
+        20,
+        "Passages that `hybrid` takes from each search, and that a reranker reads",
+        1,
+        1000,
+        needs=needs.RANKING,
+    )
+    device: str = setting(
+        "cpu",
+        "Where the encoder and the reranker run, such as `cuda:1`",
+        needs=needs.ENCODERS,
+        may_change=True,
+        local=True,
+    )
     url: str = setting(
         "http://127.0.0.1:9200",
         "The server; `https://` turns TLS on. Credentials come from the environment",
@@ -102,7 +126,11 @@ class RetrieverConfig:
         names="url",
         may_change=True,
     )
-    index: str = setting("", "A server index's name. Empty: derived from the corpus", needs=needs.LUCENE)
+    index: str = setting(
+        "",
+        "A server index's name or, for `dense` and `hybrid`, a FAISS file. Empty: built from the corpus",
+        needs=needs.NAMED_INDEX,
+    )
     ca_certs: str = setting(
         "",
         "A PEM file, for a server with a private certificate",
@@ -132,7 +160,12 @@ class RetrieverConfig:
     @property
     def is_indexed(self) -> bool:
         """Whether the passages are in an index that we read, and not behind someone's code or API."""
-        return self.backend in ("embedded", "elasticsearch", "opensearch")
+        return self.is_local or self.backend in ("elasticsearch", "opensearch")
+
+    @property
+    def is_local(self) -> bool:
+        """Whether the search runs in this process."""
+        return self.backend in ("embedded", "dense", "hybrid")
 
 
 @dataclass(frozen=True)

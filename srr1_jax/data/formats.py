@@ -1,4 +1,4 @@
-"""The table of readers by suffix, and the readers of Parquet and of plain documents."""
+"""The table of readers by suffix, and the readers of Parquet and of documents."""
 
 import re
 import shutil
@@ -11,14 +11,15 @@ import yaml
 lazy import pyarrow.parquet
 
 from srr1_jax.data.columns import Columns
-from srr1_jax.data.files import OPENERS, open_bytes, open_text, uncompressed_name
+from srr1_jax.data.converted import MEDIA_TYPES, convert
+from srr1_jax.data.files import OPENERS, format_of, open_bytes, open_text, uncompressed_name
 from srr1_jax.data.json_rows import json_rows
 from srr1_jax.data.limits import OVER_THE_LIMIT, ROW_CHARACTERS
 from srr1_jax.data.rows import Row
 from srr1_jax.data.table_rows import TABLE_SUFFIXES, table_rows
 from srr1_jax.errors import UserError
 
-DOCUMENT_SUFFIXES = (".txt", ".md", ".markdown", ".rst")
+DOCUMENT_SUFFIXES = (".txt", ".md", ".markdown", ".rst", *MEDIA_TYPES)
 _FRONT_MATTER = re.compile(r"---[ \t]*\n((?:.*\n)*?)---[ \t]*(?:\n|\Z)")
 # `*+` gives no white space back, which would take time by the square of its length.
 _HEADING = re.compile(r"\s*+(?:#{1,6}[ \t]+(.+)|(?:=+[ \t]*\n)?(.+)\n=+[ \t]*)(?:\n|\Z)")
@@ -26,6 +27,10 @@ _HEADING = re.compile(r"\s*+(?:#{1,6}[ \t]+(.+)|(?:=+[ \t]*\n)?(.+)\n=+[ \t]*)(?
 
 def read_document(path: Path) -> tuple[str, str, bool]:
     """The title, the text, and whether the file opens like front matter."""
+    name = uncompressed_name(path.name).stem.replace("_", " ")
+    if format_of(path.name) in MEDIA_TYPES:
+        title, text = convert(path)
+        return title or name, text, False
     with open_text(path) as stream:
         if len(text := stream.read(ROW_CHARACTERS + 1)) > ROW_CHARACTERS:
             raise UserError(f"{path}: {OVER_THE_LIMIT}; split the file")
@@ -35,7 +40,7 @@ def read_document(path: Path) -> tuple[str, str, bool]:
     heading = _HEADING.match(text)
     if heading and text[heading.end() :].strip() and title in ("", *heading.groups()):
         title, text = heading[1] or heading[2], text[heading.end() :]
-    return title or uncompressed_name(path.name).stem.replace("_", " "), text, bool(front)
+    return title or name, text, bool(front)
 
 
 def _front_matter(text: str) -> object:

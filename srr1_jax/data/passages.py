@@ -46,6 +46,11 @@ def read_passages(source: str, passage_words: int, columns: str = "") -> Iterato
         say(f"{source}: left out {count:,} {kind}")
 
 
+def read_rows(source: str, columns: str = "") -> Iterator[Passage]:
+    """A passage for every row, uncut and even if it is empty, as someone else's index numbers them."""
+    return map(passage_in, _corpus_rows(source, Columns("retriever.columns", columns)))
+
+
 def passage_digest(passage: Passage) -> bytes:
     """A short hash of a passage, with which repeats are found in little memory."""
     return hashlib.blake2b(f"{passage.title}\0{passage.text}".encode(), digest_size=12).digest()

@@ -15,6 +15,7 @@ from wcmatch.glob import GLOBSTAR, glob
 from srr1_jax.config.lists import FIRST_EDITION
 from srr1_jax.data import builtin
 from srr1_jax.data.columns import Columns
+from srr1_jax.data.converted import MEDIA_TYPES
 from srr1_jax.data.files import format_of, uncompressed_name
 from srr1_jax.data.formats import DOCUMENT_SUFFIXES, READERS, read_document
 from srr1_jax.data.hub import PREFIX, File, hub_files
@@ -23,6 +24,7 @@ from srr1_jax.system.digests import digest, file_digest
 from srr1_jax.system.progress import say
 
 SUFFIXES = (*READERS, *DOCUMENT_SUFFIXES)
+SINCE_FORMAT_2 = (".xlsx", *MEDIA_TYPES)
 
 
 def _local_files(source: str) -> list[File]:
@@ -41,7 +43,9 @@ def _below(path: str, above: tuple[Path, ...] = ()) -> Iterator[str]:
     if not os.path.isdir(path):
         yield path
     elif not any(folder.is_relative_to(os.path.realpath(path)) for folder in above):
-        for name in glob("*", root_dir=path, exclude="~$*.xlsx"):  # Excel keeps those beside open files
+        for name in glob(
+            "*", root_dir=path, exclude=["~$*.xlsx", "~$*.docx"]
+        ):  # Office's marks of open files
             yield from _below(os.path.join(path, name), (*above, Path(path).resolve()))
 
 
@@ -77,9 +81,16 @@ def fingerprint(source: str, format: int = 2) -> str:
     """A hash of the source's content. It equals version 0.1.0's (format 1) where the passages do."""
     if source in builtin.SOURCES:  # `digest` would sort the records' keys, and so change the value
         return hashlib.sha256(json.dumps(builtin.records(source)).encode()).hexdigest()
-    files = [f for f in source_files(source, SUFFIXES, True) if format > 1 or format_of(f.name) != ".xlsx"]
+    files = [
+        f
+        for f in source_files(source, SUFFIXES, True)
+        if format > 1 or format_of(f.name) not in SINCE_FORMAT_2
+    ]
     digests = [file.blob or file_digest(file.name) for file in files]
     documents = [file for file in files if format_of(file.name) in DOCUMENT_SUFFIXES]
+    if any(format_of(file.name) in MEDIA_TYPES for file in documents):  # converting them would take long
+        shared = os.path.commonpath([os.path.dirname(os.path.abspath(file.name)) for file in documents])
+        return digest([digests, [os.path.relpath(file.name, shared) for file in documents], format], 64)
     if format > 1 and source.startswith(PREFIX):
         if documents or "kilt" in source.lower():  # only a download would show if their titles changed
             return digest([digests, [file.name for file in documents], format], 64)

@@ -13,7 +13,7 @@ from srr1_jax.model.layout import abstract_weights, only, sampler_weights, worki
 from srr1_jax.model.sharding import ROW_AXES, mesh_rows
 from srr1_jax.model.sizes import Sizes, round_row
 from srr1_jax.platform import Platform
-from srr1_jax.rollout.sampler import SamplerPrograms, Sampling
+from srr1_jax.rollout.sampler import SamplerPrograms
 from srr1_jax.rollout.stops import STATES
 from srr1_jax.training.loss import LossInputs
 from srr1_jax.training.optimiser import Optimiser
@@ -66,16 +66,16 @@ class Programs:
         ]
 
     def _prefill(self, rows: int) -> Program:
-        sampler, (*held, sampling) = self.sampler, self._sampler_arguments()
+        sampler, (*held, stops) = self.sampler, self._sampler_arguments()
         riders = sampler.empty_slots(sampler.riders(rows)) if sampler.platform.mixes else None
-        arguments = *held, sampler.empty_pieces(rows), riders, sampling
+        arguments = *held, sampler.empty_pieces(rows), riders, stops
         return Program(
             f"prefill, {rows * sampler.platform.piece} tokens", "rollout", sampler.prefill, arguments
         )
 
     def _decode(self, slots: int) -> Program:
-        *held, sampling = self._sampler_arguments()
-        arguments = *held, self.sampler.empty_slots(slots), sampling, np.int32(1), np.int32(1)
+        *held, stops = self._sampler_arguments()
+        arguments = *held, self.sampler.empty_slots(slots), stops, np.int32(1), np.int32(1)
         return Program(f"decode, {slots} slots", "rollout", self.sampler.decode, arguments)
 
     def _score(self, tokens: int) -> Program:
@@ -94,13 +94,13 @@ class Programs:
         arguments = trained, adamw.abstract_state(trained), trained, SCALAR, adamw
         return Program("apply", "update", self.update.apply, arguments)
 
-    def _sampler_arguments(self) -> tuple[Weights, tuple, Sampling]:
+    def _sampler_arguments(self) -> tuple[Weights, tuple, jax.ShapeDtypeStruct]:
         sampler = self.sampler
         stops = _placed((STATES, sampler.tokenizer_size), np.uint8, sampler.mesh, PartitionSpec())
         return (
             sampler_weights(self.model, sampler.platform, sampler.mesh, self.sizes.dtype),
             sampler.attention.abstract_cache(self.model.layers, sampler.pages),
-            Sampling._make([stops, SCALAR, SCALAR]),
+            stops,
         )
 
     def _trained(self, dtype: DTypeLike) -> Weights:

@@ -28,7 +28,7 @@ WAVES = 8  # a rollout that fills its slots more often than this is scaled from 
 class StandIn:
     """Takes the place of a sampler, whose slots follow their scripts, and of a stop table with no stops."""
 
-    table = None
+    table = ()
 
     def __init__(self, sampler: SamplerPrograms) -> None:
         self.events: list[Event] = []
@@ -39,6 +39,9 @@ class StandIn:
 
     def start(self, _: object) -> int:
         return 1
+
+    def on_devices(self, _: object) -> None:
+        return None
 
     def empty_cache(self) -> None:
         return None

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from srr1_jax import data
 from srr1_jax.config import RetrieverConfig, split_list
-from srr1_jax.data.passages import passage_digest
+from srr1_jax.data.passages import passage_digest, read_rows
 from srr1_jax.episode import Passage
 from srr1_jax.errors import UserError
 from srr1_jax.system.digests import digest
@@ -34,6 +34,11 @@ def read_corpus(config: RetrieverConfig) -> Iterator[Passage]:
             if len(seen) < REMEMBERED_PASSAGES:
                 seen.add(mark)
             yield passage
+
+
+def read_corpus_rows(config: RetrieverConfig) -> Iterator[Passage]:
+    for source in _sources(config):
+        yield from read_rows(source, config.columns)
 
 
 def _sources(config: RetrieverConfig) -> list[str]:

@@ -9,7 +9,7 @@ from srr1_jax.agents import Agent, Generate, Search, Steps, ToolCall
 from srr1_jax.episode import Episode, Record
 from srr1_jax.errors import UserError
 from srr1_jax.rollout.engine import Engine, Generation
-from srr1_jax.rollout.tools import PendingTools
+from srr1_jax.rollout.tools import Failure, PendingTools
 
 
 @dataclass(eq=False)
@@ -22,6 +22,7 @@ class Job:
     script: Sequence[int] = ()  # ids to take in place of those drawn, to replay an episode
     agent: Agent | None = None  # whose reward scores it
     scores: Record = field(default_factory=dict)
+    sampling: tuple[float, float] | None = None  # its own temperature and top-p, in place of the engine's
 
     def record(self, temperature: float) -> Record:
         """The scored episode as the line that is saved."""
@@ -64,6 +65,10 @@ class Driver:
                 for job, result in self._tools.results(decoding=busy, has_work=bool(self._engine)):
                     self._advance(job, result)
                 finished = self._engine.collect()
+                self._after_round()
+
+    def _after_round(self) -> None:
+        """The device is idle, and the generations hold all that has been sampled."""
 
     def _refill(self, queue: deque[list[Job]], slots: int) -> None:
         """An episode that waits for a tool holds no slot, so another may start."""
@@ -78,17 +83,25 @@ class Driver:
 
     def _advance(self, job: Job, answer: object) -> None:
         """Give the agent the answer to its last request, and pass on its next."""
+        if isinstance(answer, Failure):
+            raise answer.error
         try:
             request = job.steps.send(answer)
         except StopIteration:
-            self._started -= 1
-            self._watch(job, True)
+            self._end(job)
             return
+        self._watch(job, False)
         if isinstance(request, Generate):
-            drawn = job.episode.sampled_tokens
-            self._engine.submit(Generation(request, job.identity, drawn, job, job.script[drawn:]))
+            self._generate(job, request)
         elif isinstance(request, Search | ToolCall):
             self._tools.submit(job, request)
         else:
             raise UserError(f"method {job.episode.method} must use `yield from`, not `yield`, on env's calls")
-        self._watch(job, False)
+
+    def _generate(self, job: Job, request: Generate) -> None:
+        drawn = job.episode.sampled_tokens
+        self._engine.submit(Generation(request, job.identity, drawn, job, job.script[drawn:], job.sampling))
+
+    def _end(self, job: Job) -> None:
+        self._started -= 1
+        self._watch(job, True)

@@ -1,9 +1,9 @@
 """Continuous batching: requests take a slot, and leave as turns. `sampler.py` explains slots and pieces."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,8 +12,9 @@ from srr1_jax.agents import Generate
 from srr1_jax.episode import Turn
 from srr1_jax.errors import check_finite
 from srr1_jax.model.architecture import Weights
+from srr1_jax.model.attention import Cache
 from srr1_jax.rollout.pages import Lease, PagePool
-from srr1_jax.rollout.sampler import STEPS, Drawn, SamplerPrograms, Sampling, Slots
+from srr1_jax.rollout.sampler import STEPS, Drawn, Pieces, SamplerPrograms, Slots
 from srr1_jax.rollout.stops import STOPPED, StopTable
 
 
@@ -26,6 +27,7 @@ class Generation[Owner]:
     drawn_before: int  # tokens of the episode's earlier turns; with `identity`, this seeds its noise
     owner: Owner  # whoever waits for the turn
     script: Sequence[int] = ()  # ids to take in place of those drawn
+    sampling: tuple[float, float] | None = None  # its own temperature and top-p, in place of the engine's
     sampled: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     stop_state: int = STOPPED
@@ -72,19 +74,35 @@ class Engine:
         self.sampler = sampler
         self.prefilled, self.flops = 0, 0.0
         self._weights, self._stops = weights, stops
-        self._sampling = Sampling(stops.table, np.float32(temperature), np.float32(top_p))
-        self._table: np.ndarray | None = None  # the stop table of which `_sampling` has a copy on the device
-        self._pool, self._cache = PagePool(sampler.pages), sampler.empty_cache()
+        self._sampling, self._piece = (temperature, top_p), sampler.platform.piece
+        self._table: np.ndarray | None = None  # the stop table of which the device has a copy
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget every generation and every cached prefix."""
+        self._cache: Cache = ()  # first, so that two caches are never held
+        self._pool, self._cache = PagePool(self.sampler.pages), self.sampler.empty_cache()
         self._waiting: deque[Generation] = deque()
-        self._running: list[Generation] = []
-        self._pieces: deque[Piece] = (
-            deque()
-        )  # in order, since a generation may share pages with an earlier one
-        self._piece, self._pieces_read = sampler.platform.piece, 0
+        self.running: list[Generation] = []
+        # They stay in order, since a generation may share pages with an earlier one.
+        self._pieces: deque[Piece] = deque()
+        self._pieces_read = 0
         self._launched: tuple[list[Generation], Drawn | None] = [], None
 
+    def compile(self) -> None:
+        """Run each program on an empty batch, so that no later request waits for the compiler."""
+        sampler = self.sampler
+        self._copy_stops()
+        for rows in sampler.platform.prefill_sizes:
+            self._launch_prefill(sampler.empty_pieces(rows), [])
+        for size in sampler.decode_sizes:
+            limits = np.int32(1), np.int32(1)
+            self._cache, _ = sampler.decode(
+                self._weights, self._cache, sampler.empty_slots(size), self._placed_stops, *limits
+            )
+
     def __len__(self) -> int:
-        return len(self._waiting) + len(self._running)
+        return len(self._waiting) + len(self.running)
 
     def submit(self, generation: Generation) -> None:
         if not generation.request.context:
@@ -97,17 +115,15 @@ class Engine:
         if not self._pieces:
             self._make_room()
         self._admit()
-        ready = [generation for generation in self._running if generation.ready_at <= self._pieces_read]
+        ready = [generation for generation in self.running if generation.ready_at <= self._pieces_read]
         ready = [generation for generation in ready if self._pool.grow(generation.lease, generation.reach)]
         ready.sort(key=lambda generation: generation.lease.pages)  # neighbours share their prefixes
-        if self._table is not (table := self._stops.table):
-            self._table = table
-            self._sampling = self._sampling._replace(stop_table=self.sampler.on_devices(table))
+        self._copy_stops()
         if self._pieces:
             self._prefill(ready if self.sampler.platform.mixes else [])
         elif ready:
             self._decode(ready, 1 if brief else STEPS)
-        return bool(self._running)
+        return bool(self.running)
 
     def collect(self) -> list[Generation]:
         """Wait for the round's program, and return the generations that it finished."""
@@ -131,29 +147,46 @@ class Engine:
             self._leave(generation)
         return finished
 
+    def withdraw(self, is_unwanted: Callable[[Any], bool]) -> list[Any]:
+        """Between rounds, drop the unwanted owners' generations, and return those owners.
+
+        One whose context is still being read stays until a later call, since others may share its pages.
+        """
+        waiting = [each for each in self._waiting if is_unwanted(each.owner)]
+        running = [g for g in self.running if is_unwanted(g.owner) and g.ready_at <= self._pieces_read]
+        for generation in waiting:
+            self._waiting.remove(generation)
+        for generation in running:
+            self._leave(generation)
+        return [generation.owner for generation in (*waiting, *running)]
+
+    def _copy_stops(self) -> None:
+        if self._table is not (table := self._stops.table):
+            self._table, self._placed_stops = table, self.sampler.on_devices(table)
+
     def _make_room(self) -> None:
         """While pages are short, the newest generation waits again. It later prefills what it has lost."""
-        while not all(self._pool.grow(generation.lease, generation.reach) for generation in self._running):
-            self._waiting.appendleft(self._running[-1])
-            self._leave(self._running[-1])
+        while not all(self._pool.grow(generation.lease, generation.reach) for generation in self.running):
+            self._waiting.appendleft(self.running[-1])
+            self._leave(self.running[-1])
 
     def _leave(self, generation: Generation) -> None:
-        self._running.remove(generation)
+        self.running.remove(generation)
         self._pool.share(generation.lease, generation.cached())
         self._pool.release(generation.lease)
 
     def _admit(self) -> None:
         """Give free slots to those that wait, and queue the pieces of their contexts that the cache lacks."""
-        while self._waiting and len(self._running) < self.sampler.slots:
+        while self._waiting and len(self.running) < self.sampler.slots:
             generation = self._waiting[0]
             tokens = generation.cached()
             generation.lease = self._pool.lease(tokens)
             known = generation.lease.length
-            if not self._pool.grow(generation.lease, generation.reach, spare=2 * len(self._running)):
+            if not self._pool.grow(generation.lease, generation.reach, spare=2 * len(self.running)):
                 self._pool.release(generation.lease)
                 break
             self._pool.share(generation.lease, tokens)
-            self._running.append(self._waiting.popleft())
+            self.running.append(self._waiting.popleft())
             self._pieces += (
                 Piece(tokens[at : at + self._piece], at, generation.lease.pages)
                 for at in range(known, len(tokens), self._piece)
@@ -176,8 +209,12 @@ class Engine:
             batch.tokens[row, : len(tokens)], batch.tables[row, : len(pages)] = tokens, pages
             batch.start[row], batch.length[row] = start, len(tokens)
             self._pieces_read += 1
-        slots = self._slots(riders, sampler.riders(rows)) if sampler.platform.mixes else None
-        self._cache, drawn = sampler.prefill(self._weights, self._cache, batch, slots, self._sampling)
+        self._launch_prefill(batch, riders)
+
+    def _launch_prefill(self, batch: Pieces, riders: list[Generation]) -> None:
+        sampler = self.sampler
+        slots = self._slots(riders, sampler.riders(len(batch.start))) if sampler.platform.mixes else None
+        self._cache, drawn = sampler.prefill(self._weights, self._cache, batch, slots, self._placed_stops)
         self._launched = riders, drawn
 
     def _decode(self, generations: list[Generation], steps: int) -> None:
@@ -185,7 +222,9 @@ class Engine:
             generations, min(size for size in self.sampler.decode_sizes if size >= len(generations))
         )
         limits = np.int32(steps), np.int32(max(1, len(generations) // 8))
-        self._cache, drawn = self.sampler.decode(self._weights, self._cache, slots, self._sampling, *limits)
+        self._cache, drawn = self.sampler.decode(
+            self._weights, self._cache, slots, self._placed_stops, *limits
+        )
         self._launched = generations, drawn
 
     def _slots(self, generations: list[Generation], size: int) -> Slots:
@@ -201,6 +240,7 @@ class Engine:
             )
             slots.tables[slot, : len(generation.lease.pages)] = generation.lease.pages
             slots.script[slot, : len(script)] = script
+            slots.temperature[slot], slots.top_p[slot] = generation.sampling or self._sampling
         return slots
 
     def _count_flops(self, start: int, tokens: int, scored: int) -> None:

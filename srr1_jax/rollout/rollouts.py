@@ -75,6 +75,12 @@ class Rollouts:
             runtime.sizes.dtype,
         )
 
+    def engine(self, replica: int, weights: Weights, temperature: float, top_p: float) -> Engine:
+        return Engine(self.samplers[replica], weights, self._stops, temperature, top_p)
+
+    def pending_tools(self) -> PendingTools[Job]:
+        return PendingTools(self._search, self._tools)
+
     def run(
         self,
         placed: Sequence[Weights],
@@ -111,9 +117,8 @@ class Rollouts:
                 if finished and on_scored and job.agent:
                     rewards.submit(job.agent, job.episode, group_of[job])
 
-        def drive(sampler: SamplerPrograms, weights: Weights) -> tuple[int, float, float, float]:
-            engine = Engine(sampler, weights, self._stops, temperature, top_p)
-            tools = PendingTools[Job](self._search, self._tools)
+        def drive(replica: int, weights: Weights) -> tuple[int, float, float, float]:
+            engine, tools = self.engine(replica, weights, temperature, top_p), self.pending_tools()
             Driver(engine, tools, report, check).run(queue, share)
             return engine.prefilled, engine.flops, tools.search_wait, tools.tool_wait
 
@@ -129,7 +134,7 @@ class Rollouts:
 
         with closing(rewards), ThreadPoolExecutor(len(self.samplers)) as threads:
             try:
-                drivers = [threads.submit(drive, *pair) for pair in zip(self.samplers, placed, strict=False)]
+                drivers = [threads.submit(drive, *pair) for pair in enumerate(placed)]
                 for driver in drivers:
                     driver.add_done_callback(rewards.wake)
                 collect_rewards(drivers)

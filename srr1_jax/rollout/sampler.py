@@ -26,6 +26,7 @@ from srr1_jax.rollout.stops import STOPPED
 
 STEPS = 32  # the most tokens that a slot samples between two visits to the host
 TABLE_UNIT = 1024  # tokens; a page table holds whole chunks of any kernel
+Stops = UInt8[HostOrDevice, "states ids"]  # the table of a `StopTable`
 
 
 class Pieces(NamedTuple):
@@ -48,18 +49,14 @@ class Slots(NamedTuple):
     episode: Int[HostOrDevice, "slots 4"]  # seed, step, question, sample
     tables: Int[HostOrDevice, "slots pages"]
     script: Int[HostOrDevice, "slots steps"]  # where not -1, replaces the drawn token, to replay an episode
+    temperature: Float[HostOrDevice, " slots"]  # 0 is greedy
+    top_p: Float[HostOrDevice, " slots"]
 
     def running(self) -> Bool[HostOrDevice, " slots"]:
         return (self.stop_state != STOPPED) & (self.budget > 0)
 
     def sequences(self) -> Sequences:
         return Sequences(self.tables, self.position[:, None], self.running()[:, None])
-
-
-class Sampling(NamedTuple):
-    stop_table: UInt8[HostOrDevice, "states ids"]
-    temperature: Array | np.float32  # 0 is greedy
-    top_p: Array | np.float32
 
 
 class Drawn(NamedTuple):
@@ -113,14 +110,15 @@ class SamplerPrograms:
     def empty_slots(self, slots: int) -> Slots:
         shapes = [(slots,)] * 5 + [(slots, 4), (slots, self._table_width)]
         no_script = np.full((slots, STEPS), -1, np.int32)
-        return Slots._make([*(np.zeros(shape, np.int32) for shape in shapes), no_script])
+        sampling = np.ones((2, slots), np.float32)
+        return Slots._make([*(np.zeros(shape, np.int32) for shape in shapes), no_script, *sampling])
 
     def on_devices(self, array: np.ndarray) -> Array:
         return jax.device_put(array, NamedSharding(self.mesh, PartitionSpec()))
 
     @program("prefill_options", donate_argnames="cache")
     def prefill(
-        self, weights: Weights, cache: Cache, pieces: Pieces, riders: Slots | None, sampling: Sampling
+        self, weights: Weights, cache: Cache, pieces: Pieces, riders: Slots | None, stops: Stops
     ) -> tuple[Cache, Drawn | None]:
         """Write the pieces to the cache. Riders sample a token in the first rows, which hold no piece."""
         decoder, offsets = self._decoder(weights), jnp.arange(self.platform.piece)[None]
@@ -130,11 +128,11 @@ class SamplerPrograms:
         views, tokens = (view, riders.sequences()), [pieces.tokens, riders.token[:, None]]
         *states, cache = self._read(decoder, cache, views, tokens)
         own = [x[: len(riders.token)] for x in states]
-        return cache, self._sample(decoder, own, riders, _nothing_drawn(riders), 0, sampling)[1]
+        return cache, self._sample(decoder, own, riders, _nothing_drawn(riders), 0, stops)[1]
 
     @program("decode_options", donate_argnames="cache")
     def decode(
-        self, weights: Weights, cache: Cache, slots: Slots, sampling: Sampling, steps: Array, pauses: Array
+        self, weights: Weights, cache: Cache, slots: Slots, stops: Stops, steps: Array, pauses: Array
     ) -> tuple[Cache, Drawn]:
         """Sample for `steps` tokens, or until `pauses` slots have stopped or spent their budget."""
         decoder, fewest = self._decoder(weights), jnp.maximum(slots.running().sum() - pauses, 0)
@@ -142,7 +140,7 @@ class SamplerPrograms:
         def next_token(state: tuple) -> tuple:
             step, cache, slots, drawn = state
             *states, cache = self._read(decoder, cache, (slots.sequences(),), [slots.token[:, None]])
-            return step + 1, cache, *self._sample(decoder, states, slots, drawn, step, sampling)
+            return step + 1, cache, *self._sample(decoder, states, slots, drawn, step, stops)
 
         with jax.named_scope("tokens"):
             _, cache, _, drawn = jax.lax.while_loop(
@@ -179,19 +177,21 @@ class SamplerPrograms:
         slots: Slots,
         drawn: Drawn,
         step: int | Array,
-        sampling: Sampling,
+        stops: Stops,
     ) -> tuple[Slots, Drawn]:
         """Draw a token for each slot, note it in column `step` of `drawn`, and advance the running slots."""
-        running, greedy = slots.running(), sampling.temperature == 0
-        logits = decoder.tail()(states[0], states[1], sampling.temperature + greedy, self.tokenizer_size)
+        running, greedy = slots.running(), slots.temperature == 0
+        logits = decoder.tail()(
+            states[0], states[1], (slots.temperature + greedy)[:, None], self.tokenizer_size
+        )
         keys = jax.vmap(_noise_key)(slots.episode, slots.drawn)
-        token, logprobs = jax.vmap(draw, (0, 0, None, None))(keys, logits, sampling.top_p, greedy)
+        token, logprobs = jax.vmap(draw)(keys, logits, jnp.asarray(slots.top_p), jnp.asarray(greedy))
         token = jnp.where(slots.script[:, step] < 0, token, slots.script[:, step])
         logprob = jnp.take_along_axis(logprobs, token[:, None], 1)[:, 0]
         slots = slots._replace(
             token=token,
             position=slots.position + running,
-            stop_state=jnp.where(running, sampling.stop_table[slots.stop_state, token], slots.stop_state),
+            stop_state=jnp.where(running, stops[slots.stop_state, token], slots.stop_state),
             budget=slots.budget - running,
             drawn=slots.drawn + running,
         )

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import Any
+from typing import Any, NamedTuple
 
 from srr1_jax.agents import Search, ToolCall
 from srr1_jax.episode import Passage
@@ -12,6 +12,12 @@ from srr1_jax.system.calls import CallPool
 SearchFunction = Callable[[list[str]], list[list[Passage]]]
 SEARCHES_AT_ONCE = 4  # batches; queries that come meanwhile join the next
 GRACE_SECONDS = 0.005  # a result that comes this soon does not lose a round of decoding
+
+
+class Failure(NamedTuple):
+    """Stands for the result of a search or a call that raised."""
+
+    error: BaseException
 
 
 class PendingTools[Caller]:
@@ -49,10 +55,12 @@ class PendingTools[Caller]:
         elif self._calls:
             self.tool_wait += idle
         for future in done:
-            if future in self._calls:
-                yield self._calls.pop(future), future.result()
+            is_call = future in self._calls
+            callers = [self._calls.pop(future)] if is_call else self._batches.pop(future)
+            if error := future.exception():
+                yield from ((caller, Failure(error)) for caller in callers)
             else:
-                yield from zip(self._batches.pop(future), future.result(), strict=True)
+                yield from zip(callers, [future.result()] if is_call else future.result(), strict=True)
 
     def close(self) -> None:
         for future in [*self._batches, *self._calls]:

@@ -1,5 +1,6 @@
 """A checkpoint as a folder that `transformers` or PEFT loads."""
 
+import json
 import shlex
 import shutil
 from collections.abc import Callable, Iterator
@@ -9,8 +10,9 @@ from pathlib import Path
 import filelock
 import numpy as np
 
-from srr1_jax.agents import METHODS
+from srr1_jax.agents import METHODS, research, search_r1, srr1
 from srr1_jax.config import Config, ModelConfig
+from srr1_jax.episode import Passage
 from srr1_jax.errors import UserError
 from srr1_jax.model import peft
 from srr1_jax.model.architecture import is_adapter
@@ -19,6 +21,7 @@ from srr1_jax.model.portable import portable_files
 from srr1_jax.model.start import Start
 from srr1_jax.model.weights import export_weights
 from srr1_jax.run.checkpoint import Checkpoint
+from srr1_jax.run.exported import PROMPT, SETTINGS, exported_settings
 from srr1_jax.run.inherited import SAVED_PROMPT, read_prompts
 from srr1_jax.run.registry import Registry
 from srr1_jax.run.stages import KEPT, SavedStep, began_from
@@ -32,7 +35,8 @@ WRITTEN = (
     "model-*-of-*.safetensors",
     peft.CONFIG,
     peft.WEIGHTS,
-    "prompt.txt",
+    PROMPT,
+    SETTINGS,
     "README.md",
 )
 Writer = Callable[[Path, ModelFiles], str]  # fills a folder, and returns a note on what rounding lost
@@ -49,10 +53,25 @@ The base model's licence applies to these weights. {rounding}
 
 {caveat}
 
-To run it under `{method}`, with the instructions in `prompt.txt`:
+{layout}To serve it under `{method}` behind OpenAI's chat API, with the instructions in `prompt.txt`
+and the limits in `srr1.json`:
 
-    {command}
+    srr1 serve {flags}
+
+`srr1 ask`, with the same arguments, answers in a terminal.
 """
+LAYOUT = """After each query, the model expects up to {top_k} passages of about {words} words,
+cut to {tokens} tokens in all, and laid out as in this Python string:
+
+    {example!r}
+
+"""
+RENDER = {
+    "srr1": srr1.render,
+    "srr1_keep": srr1.render,
+    "search_r1": search_r1.render,
+    "research": research.render,
+}
 ANY_METHOD = """A method is the loop around the model: it lays out the prompt, and makes any searches.
 Plain `generate` does neither."""
 DROPS_DOCUMENTS = """\
@@ -78,7 +97,10 @@ def export(
     with writing(folder), _filling(folder) as partial:
         rounding = write(partial, files)
         card = _card(checkpoint, config, rounding, "peft" if adapter else "transformers")
-        (partial / "prompt.txt").write_text(_prompt(checkpoint, config) + "\n", encoding="utf-8")
+        (partial / SETTINGS).write_text(
+            json.dumps(exported_settings(config), indent=2) + "\n", encoding="utf-8"
+        )
+        (partial / PROMPT).write_text(_prompt(checkpoint, config) + "\n", encoding="utf-8")
         (partial / "README.md").write_text(card, encoding="utf-8")
     if rounding:
         say(rounding)
@@ -152,13 +174,17 @@ def _card(checkpoint: Checkpoint, config: Config, rounding: str, library: str = 
     caveat = DROPS_DOCUMENTS if trained == "srr1" else ANY_METHOD
     if method not in METHODS:
         caveat += f"\n\nThe code of `{method}` is not in this folder, nor a part of srr1-jax."
-    settings = {"model.path": "THIS_FOLDER", "method": method}
-    settings |= {f"agent.{key}": value for key, value in vars(config.agent).items() if value != ""}
-    settings |= {"agent.prompt_file": "THIS_FOLDER/prompt.txt"}
-    if method != "no_rag":
-        settings |= {"retriever.corpus": "YOUR_CORPUS", "retriever.top_k": str(config.retriever.top_k)}
-    # A line break inside a value would take in the block's indentation, so the shell spells it.
-    flags = [shlex.quote(f"--config.{k}={v}").replace("\n", "'$'\\n''") for k, v in settings.items()]
+    flags, retriever, layout = ["--checkpoint THIS_FOLDER"], config.retriever, ""
+    flags += [shlex.quote(f"--config.method={method}")] * (method not in METHODS)
+    flags += ["--config.retriever.corpus=YOUR_DOCUMENTS"] * (method != "no_rag")
+    flags += [f"--config.retriever.backend={retriever.backend}"] * (retriever.backend in ("dense", "hybrid"))
+    if method in RENDER:
+        layout = LAYOUT.format(
+            top_k=retriever.top_k,
+            words=retriever.passage_words,
+            tokens=config.agent.document_tokens,
+            example=RENDER[method]([Passage("TITLE", "TEXT")] * 2),
+        )
     return CARD.format(
         library=library,
         base=_base_name(checkpoint, config.model.path),
@@ -168,7 +194,8 @@ def _card(checkpoint: Checkpoint, config: Config, rounding: str, library: str = 
         rounding=rounding,
         caveat=caveat,
         method=method,
-        command=" \\\n        ".join(["srr1 ask", *flags, '"Your question"']),
+        layout=layout,
+        flags=" ".join(flags),
     )
 
 

@@ -120,12 +120,7 @@ def _check_trust(config: Config, overrides: Settings) -> None:
             raise UserError(f"the checkpoint's {key} is code; to import it, pass --config.{key}={named}")
     has_secret = any(os.environ.get(f"SRR1_SEARCH_{name}") for name in ("API_KEY", "PASSWORD"))
     elsewhere = urlsplit(config.retriever.url).hostname not in ("127.0.0.1", "localhost", "::1")
-    if (
-        has_secret
-        and elsewhere
-        and config.retriever.backend != "embedded"
-        and "retriever.url" not in overrides
-    ):
+    if has_secret and elsewhere and not config.retriever.is_local and "retriever.url" not in overrides:
         raise UserError(
             "to send your credentials to the checkpoint's server, "
             f"pass --config.retriever.url={config.retriever.url}"

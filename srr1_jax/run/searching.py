@@ -9,11 +9,11 @@ from srr1_jax.data.passages import NoParagraphs
 from srr1_jax.episode import Passage
 from srr1_jax.errors import UserError
 from srr1_jax.retrieval import Retriever, open_retriever, reads_corpus
-from srr1_jax.retrieval.caching import CachedRetriever
+from srr1_jax.retrieval.backends import ready
 from srr1_jax.retrieval.own import OwnRetriever
 from srr1_jax.run.registry import Registry
 from srr1_jax.system.calls import CallPool
-from srr1_jax.system.hosts import on_each_host, on_leader
+lazy from srr1_jax.system.hosts import on_each_host, on_leader
 
 
 class NoCorpus:
@@ -38,8 +38,7 @@ def start_retriever(config: Config, registry: Registry) -> Retriever:
 
     def start() -> None:
         if not opened:
-            is_own = ":" in settings.backend
-            opened.append(_open_own(config, registry) if is_own else open_retriever(retriever_config(config)))
+            opened.append(open_alone(config, registry))
 
     try:
         on_leader(start)
@@ -61,6 +60,12 @@ def start_retriever(config: Config, registry: Registry) -> Retriever:
     return retriever
 
 
+def open_alone(config: Config, registry: Registry) -> Retriever:
+    """The retriever for this process, with no regard to other hosts."""
+    is_own = ":" in config.retriever.backend
+    return _open_own(config, registry) if is_own else open_retriever(retriever_config(config))
+
+
 def _open_own(config: Config, registry: Registry) -> Retriever:
     """A class or a function is given the config, and makes the retriever."""
     name = config.retriever.backend
@@ -69,4 +74,4 @@ def _open_own(config: Config, registry: Registry) -> Retriever:
         backend = CallPool("tools", 1, None).submit(f"making retriever {name}", backend, config).result()
     calls = CallPool("tools", config.tools.concurrency, config.tools.timeout)
     identity = f"{registry.identity(name)}:{getattr(backend, 'identity', '')}"
-    return CachedRetriever(OwnRetriever(backend, name, identity, calls), config.retriever.cache_size)
+    return ready(OwnRetriever(backend, name, identity, calls), config.retriever)

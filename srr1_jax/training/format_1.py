@@ -23,7 +23,18 @@ from srr1_jax.system.storage import read_json, read_lines
 from srr1_jax.training.demonstrations import is_decomposed
 
 TRAIN, TEST = "builtin:train@1", "builtin:test@1"
+OLD_RECIPE = {
+    "retriever.top_k": 2,
+    "agent.document_tokens": 160,
+    "agent.max_tokens": 1024,
+    "reward.count_start": 2,
+    "warm_start.steps": 10,
+    "warm_start.batch": 3,
+    "warm_start.learning_rate": 1e-4,
+    "train.learning_rate": 3e-5,
+}
 ADDED = (
+    "retriever.reranker",
     "train.optimiser",
     "train.schedule",
     "train.warmup_steps",
@@ -44,6 +55,7 @@ def as_begun(config: Config, workdir: epath.Path, saved: Settings) -> Config:
         kept["loss.kl_share"] = saved["loss.kl_share"]
     if (saved.get("agent.turn_tokens"), config.agent.turn_tokens) == (8192, 1024):  # the paper's presets
         kept["agent.turn_tokens"] = 8192
+    kept |= _old_recipe(config, saved)
     if not config.data.train:
         kept["data.train"] = TRAIN
     if config.warm_start.steps and not config.warm_start.data and not _has_demonstrations(config):
@@ -86,6 +98,14 @@ def identity(config: Config, today: Settings, saved: Settings, positions: int) -
     elif "retriever.corpus" in today:
         old["retriever.corpus"] = _corpus_identity(config)
     return {key: old.get(key, value) for key, value in today.items()}
+
+
+def _old_recipe(config: Config, saved: Settings) -> dict[str, Any]:
+    """What `smol135m_builtin` was, for a command that names that preset with at most a few flags."""
+    now, preset = settings_of(config), settings_of(load_config("smol135m_builtin"))
+    from_preset = [key for key in OLD_RECIPE if now[key] == preset[key]]
+    is_that_preset = 2 * len(from_preset) > len(OLD_RECIPE)
+    return {key: saved[key] for key in from_preset if is_that_preset and saved.get(key) == OLD_RECIPE[key]}
 
 
 def _validated_on_results(workdir: epath.Path) -> bool:

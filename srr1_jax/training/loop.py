@@ -49,7 +49,10 @@ class TrainingLoop:
         trainer = self._load_trainer()
         if setup.demonstrations and self._warm_done < warm_steps:
             trainer.begin(Optimiser.adamw(config.train, config.warm_start.learning_rate), self._warm)
-            warm_start = WarmStart(trainer, setup.demonstrations, config.warm_start.batch, config.seed)
+            is_shared = config.warm_start.data in ("", config.data.train)
+            warm_start = WarmStart(
+                trainer, setup.demonstrations, config.warm_start.batch, config.seed, is_shared
+            )
             self._take_steps(warm_start, self._warm_done, warm_steps, lambda *_: None)
 
         trainer.begin(setup.optimiser, self._rl)

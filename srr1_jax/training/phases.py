@@ -32,10 +32,12 @@ class StepResult(NamedTuple):
     summary: str  # for the terminal
 
 
-def questions_at(questions: Sequence[Question], batch: int, seed: int, step: int) -> list[Question]:
+def questions_at(
+    questions: Sequence[Question], batch: int, seed: int, step: int, backwards: bool = False
+) -> list[Question]:
     """A step's batch follows from its number alone, so resuming needs no state. An epoch's last is short."""
     epoch, index = divmod(step - 1, math.ceil(len(questions) / batch))
-    order = np.random.RandomState([seed, epoch]).permutation(len(questions))
+    order = np.random.RandomState([seed, epoch]).permutation(len(questions))[:: -1 if backwards else 1]
     return [questions[number] for number in order[index * batch : (index + 1) * batch]]
 
 
@@ -51,10 +53,14 @@ class WarmStart:
     demonstrations: Demonstrations
     batch: int
     seed: int
+    # Its questions are those of RL. It then takes them backwards, or RL would begin on memorised ones.
+    shares_questions: bool
 
     def step(self, step: int, set_status: Callable[[str], None]) -> StepResult:
         trainer, started, flops = self.trainer, time.perf_counter(), self.trainer.flops
-        chosen = questions_at(self.demonstrations.questions, self.batch, self.seed, step)
+        chosen = questions_at(
+            self.demonstrations.questions, self.batch, self.seed, step, self.shares_questions
+        )
         episodes, left_out = on_leader(lambda: self.demonstrations.batch(chosen, self.seed, step))
         batch = trainer.batch(episodes, [1.0] * len(episodes), temperature=1.0)
         update = trainer.update([batch], trainer.optimiser.scale, check_all_hosts)

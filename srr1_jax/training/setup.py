@@ -7,6 +7,7 @@ from srr1_jax.config.inputs import is_pooled, retriever_config
 from srr1_jax.episode import Record
 from srr1_jax.errors import UserError
 from srr1_jax.run.components import Components
+from srr1_jax.run.coverage import coverage, is_worth_checking
 from srr1_jax.run.identity import differing, run_identity
 from srr1_jax.run.object_identity import UNNAMED
 from srr1_jax.run.registry import Registry
@@ -40,6 +41,8 @@ class Setup:
 
         # The lines with which the run begins.
         self.description = {"Training on": f"{len(self.questions.train):,} questions of {config.data.train}"}
+        if not saved and is_worth_checking(config):
+            self.description["Answers"] = on_leader(self._coverage)
         self.demonstrations = self._demonstrations(is_new=not saved)
         if config.train.optimiser:
             self.optimiser = Optimiser.own(config.train, own_optimiser, self.components.runtime.trained())
@@ -48,6 +51,10 @@ class Setup:
         else:
             self.optimiser = Optimiser.adamw(config.train, config.train.learning_rate)
         self.record = self._record(saved)
+
+    def _coverage(self) -> str:
+        loaded = self.components
+        return coverage(self.questions.train, loaded.retriever, loaded.config, loaded.runtime.tokenizer)
 
     def _demonstrations(self, is_new: bool) -> Demonstrations | None:
         components, config = self.components, self.components.config

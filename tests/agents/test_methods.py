@@ -377,7 +377,7 @@ def test_an_episode_records_the_documents_that_left_its_context(play, method, sc
         (lambda a, b: [a.ids + b.ids, b.ids], [0]),
         (lambda a, b: [a.ids, b.ids, a.ids], [1]),  # the first comes back
         (lambda a, b: [a.ids + b.ids, a.ids[-16:]], [1]),  # a part of the first stays
-        (lambda a, b: [a.ids, []], [0]),  # the second was never there
+        (lambda a, b: [a.ids, []], [0, 1]),  # the second was never there
         (lambda a, b: [], []),
     ],
 )

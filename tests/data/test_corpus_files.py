@@ -101,7 +101,7 @@ def test_a_folder_of_documents_and_shards(tmp_path, capsys):
         "b/page.md": "\n# Heading\n\nThree.\n",
         "b/front.md": '---\ntitle: "Front"\n---\nTwo.',
         "questions.csv": "question,answer\nQ?,A\n",
-        "scan.pdf": "%PDF",
+        "scan.png": "PNG",
         ".git/notes.txt": "Hidden.",
     }
     for name, text in contents.items():
@@ -110,7 +110,7 @@ def test_a_folder_of_documents_and_shards(tmp_path, capsys):
     passages = [(passage.title, passage.text.split()[-1]) for passage in read_passages(str(tmp_path), 100)]
     assert passages == [("a note", "One."), ("Front", "Two."), ("Heading", "Three."), ("Shard", "Four.")]
     notices = capsys.readouterr().err
-    assert "scan.pdf" in notices and "1 question(s) without paragraphs" in notices
+    assert "scan.png" in notices and "1 question(s) without paragraphs" in notices
 
 
 def test_strays_and_links_in_a_folder_are_counted(tmp_path, capsys):

@@ -16,6 +16,7 @@ from srr1_jax.report.runs import SavedRun
 from srr1_jax.run.workdir import Workdir
 from srr1_jax.system.storage import locate
 from srr1_jax.training import metrics
+from srr1_jax.training.demonstrations import Demonstrations
 from srr1_jax.training.questions import RunQuestions
 
 
@@ -129,3 +130,11 @@ def test_questions_too_long_to_start_are_named_as_the_cause(fluent, tmp_path):
     (tmp_path / "long.jsonl").write_text(json.dumps({"question": "river " * 400, "answer": "Tarn"}))
     with pytest.raises(UserError, match=r"agent.max_tokens cut off 100%; raise agent.max_tokens, in a new"):
         api.train(None, fluent | {"data.train": tmp_path / "long.jsonl", "train.patience": 1})
+
+
+def test_rl_does_not_begin_on_the_questions_that_the_warm_start_showed(fluent, monkeypatch):
+    shown, batch = [], Demonstrations.batch
+    monkeypatch.setattr(Demonstrations, "batch", lambda *args: shown.extend(args[1]) or batch(*args))
+    api.train(None, fluent | {"warm_start.steps": 2})
+    assert len(shown) == 8
+    assert not {question.id for question in shown} & {line["id"] for line in runs.episodes(fluent["workdir"])}

@@ -29,7 +29,7 @@ from srr1_jax.training import trainer
         ({"retriever.url": "http://[::1:9200"}, "not a URL"),
         ({"mesh.coordinator": "127.0.0.1:1", "mesh.processes": 2, "mesh.process": 2}, "below that"),
         (
-            {"warm_start.steps": 1, "warm_start.data": "builtin:train", "agent.max_searches": 1},
+            {"warm_start.steps": 1, "warm_start.data": "builtin:train@1", "agent.max_searches": 1},
             "do not fit agent.max_searches=1",
         ),
         ({"method": "rag"}, "no reward to train on"),

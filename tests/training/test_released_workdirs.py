@@ -121,3 +121,27 @@ def test_a_released_run_keeps_the_defaults_that_it_began_with(release, fluent, t
     assert cli.main([*again, "--config.data.eval=builtin:test"]) == 0
     assert runs.lines(tmp_path / "eval/format-1/episodes.jsonl") == evaluated
     assert json.loads((tmp_path / "eval/results.json").read_text())["sources"]["step"] == 3
+
+
+@pytest.mark.large
+def test_a_released_run_on_the_built_in_data_resumes_with_its_preset(release, untrained, tmp_path, capsys):
+    settings = {"model.path": untrained["model.path"], "workdir": tmp_path / "run", "eval.limit": 2}
+    settings |= {"agent.turn_tokens": 200, "train.batch": 2, "train.group": 2}
+    command = ["train", "--config", "smol135m_builtin", *runs.flags(settings)]
+    preset = subprocess.check_output(["git", "show", "0303ae1:configs/smol135m_builtin.py"], cwd=runs.ROOT)
+    (tmp_path / "preset.py").write_bytes(preset)
+    as_then = ["train", "--config", tmp_path / "preset.py", *command[3:]]
+    release(*as_then, "--config.train.steps=1")
+    shutil.copytree(tmp_path / "run", tmp_path / "theirs")
+    release(*as_then, "--config.train.steps=3", f"--config.workdir={tmp_path / 'theirs'}")
+
+    for steps in (2, 3):
+        assert cli.main([*command, f"--config.train.steps={steps}"]) == 0
+    assert "2,000 questions of builtin:train@1" in capsys.readouterr().err
+    assert as_released(runs.episodes(tmp_path / "run")) == runs.episodes(tmp_path / "theirs")
+    assert (
+        cli.main(["eval", "--checkpoint", str(tmp_path / "theirs"), "--output", str(tmp_path / "eval")]) == 0
+    )
+    assert as_released(runs.lines(tmp_path / "eval/episodes.jsonl")) == runs.lines(
+        tmp_path / "theirs/eval/episodes.jsonl"
+    )

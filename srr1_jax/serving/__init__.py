@@ -1,0 +1,1 @@
+"""A policy behind OpenAI's chat API: the whole loop of searching and refining runs for each request."""
