@@ -25,4 +25,5 @@ def get_config() -> ConfigDict:
     config.eval.limit = None
     config.eval.by = "hops"
     config.checkpoint.every = 10
+    config.checkpoint.keep = 6
     return config

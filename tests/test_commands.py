@@ -65,12 +65,19 @@ def test_a_checkpoint_brings_all_that_it_needs(trained, tmp_path, capsys):
 
 
 @pytest.mark.large
-def test_the_commands_that_training_suggests_run_as_printed(fluent, tmp_path, capsys):
+def test_the_commands_that_training_suggests_run_as_printed(fluent, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(
+        "srr1_jax.serving.server.Server.__init__", lambda self, *_: None
+    )  # port 8000 may be in use
+    monkeypatch.setattr("srr1_jax.serving.server.Server.close", lambda _: None)
+    monkeypatch.setattr(
+        "srr1_jax.serving.server.Server.run", lambda _, policy, *__: policy.answer("Which river")
+    )
     fluent |= {"workdir": tmp_path / "a run", "train.steps": 1, "data.eval": fluent["data.train"]}
     assert runs.train(fluent | {"eval.limit": 2}) == 0
-    suggested = capsys.readouterr().out.partition("What to run next:\n")[2].splitlines()[:3]
+    suggested = capsys.readouterr().out.partition("What to run next:\n")[2].splitlines()[:4]
     commands = [shlex.split(line)[1:] for line in suggested]
-    assert [(words[0], cli.main(words)) for words in commands] == [("ask", 0), ("eval", 0), ("export", 0)]
+    assert {words[0]: cli.main(words) for words in commands} == {"ask": 0, "eval": 0, "serve": 0, "export": 0}
 
 
 def test_every_question_is_predicted_and_failures_stay_in_the_denominator(trained, tmp_path):

@@ -18,6 +18,7 @@ from srr1_jax import cli
 from srr1_jax.agents import METHODS
 from srr1_jax.config import load_config
 from srr1_jax.config.inputs import portable_settings
+from srr1_jax.config.loading import settings_of
 from srr1_jax.errors import UserError
 from srr1_jax.model.folder import ModelFiles, weights_fingerprint
 from srr1_jax.model.layers import named
@@ -25,7 +26,7 @@ from srr1_jax.model.portable import portable_files
 from srr1_jax.model.weights import load_model
 from srr1_jax.run.checkpoint import Checkpoint, Saver
 from srr1_jax.run.export import UNFINISHED, _card, export
-from srr1_jax.run.exported import exported_settings
+from srr1_jax.run.exported import export_config, exported_settings
 
 UP = "layers.mlp.up_proj"
 
@@ -216,3 +217,16 @@ def test_the_card_describes_the_method_its_documents_and_how_to_serve(full, meth
     assert "/private" not in published and checkpoint.run["config"]["model.path"] not in published
     command = cli.parse(card.partition("    srr1 ")[2].splitlines()[0].split())
     assert (command.function, command.checkpoint) == ("serve", "THIS_FOLDER")
+
+
+def test_an_export_searches_and_scores_as_its_run_did(full, tmp_path):
+    checkpoint = Checkpoint(full[0].path)
+    (tmp_path / "mine").mkdir()
+    settings = {"retriever.backend": "hybrid", "retriever.encoder": "owner/encoder", "reward.count_start": 1}
+    export(
+        checkpoint,
+        changed(checkpoint, settings | {"retriever.reranker": tmp_path / "mine"}),
+        str(tmp_path / "out"),
+    )
+    brought = settings_of(export_config(str(tmp_path / "out"), None, {}))
+    assert brought.items() >= (settings | {"retriever.reranker": "./mine"}).items()

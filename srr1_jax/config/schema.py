@@ -421,6 +421,7 @@ class EvalConfig:
         "value](evaluation.md#rows-for-a-column)",
         names="list",
         may_change=True,
+        local=True,
     )
     metrics: str = setting(
         "",

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from srr1_jax.data.rows import field_name
 from srr1_jax.episode import Question
 from srr1_jax.errors import UserError
+from srr1_jax.system.progress import say
 
 HOPS, MISSING = "hops", "(none)"
 MOST_VALUES = 200
@@ -19,7 +20,9 @@ def parts_by_question(
     for column in dict.fromkeys(columns):
         values = {name: [_value(question, column) for question in each] for name, each in data.items()}
         having = [name for name, each in values.items() if set(each) != {MISSING}]
-        if data and not having:
+        if data and not having and column == HOPS:  # which a preset asks for, whatever data it is given
+            say("eval.by: no question has a decomposition or a column hops, so there are no rows for that.")
+        elif data and not having:
             raise UserError(f"eval.by: no question has a column {column}; they have {_columns(data)}")
         for name in having:
             if (count := len(set(values[name]))) > MOST_VALUES:

@@ -1,10 +1,10 @@
 """`eval.metrics`: a user's own functions of a finished episode, as further columns."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, wait
 
-from srr1_jax.episode import Episode, Record
+from srr1_jax.episode import Episode, Question, Record
 from srr1_jax.errors import UserError
 from srr1_jax.evaluation.measures import METRICS, is_share
 from srr1_jax.run.registry import Registry
@@ -16,6 +16,16 @@ TAKEN = {
     *("run", "versus", "method", "dataset", "by", "phase", "step"),
     *("questions", "cut_off", "intervals", "seeds", "spread"),
 }
+
+
+class SavedEpisode(Episode):
+    """An episode without its token ids, which still knows how many it had."""
+
+    sampled_tokens = input_tokens = 0
+
+    def __init__(self, record: Record, question: Question) -> None:
+        super().__init__(**vars(Episode.from_record(record)) | {"question": question})
+        self.sampled_tokens, self.input_tokens = record["sampled_tokens"], record["input_tokens"]
 
 
 class OwnMetrics:
@@ -30,9 +40,9 @@ class OwnMetrics:
                 raise UserError(f"eval.metrics: {name} must be a function, not {type(function).__name__}")
         self.identity = [registry.identity(name) for name in self._functions]
 
-    def measure(self, records: Sequence[Record]) -> list[dict[str, float]]:
+    def measure(self, records: Sequence[Record], questions: Iterable[Question]) -> list[dict[str, float]]:
         """The columns of each saved episode."""
-        calls = [self._start(record) for record in records]
+        calls = [self._start(*pair) for pair in zip(records, questions, strict=True)]
         try:
             measured = [_columns(own) for own in calls]
         finally:
@@ -42,8 +52,8 @@ class OwnMetrics:
             raise UserError(f"eval.metrics: only some of the episodes got {', '.join(sorted(names))}")
         return measured
 
-    def _start(self, record: Record) -> dict[str, Future[object]]:
-        arguments = Episode.from_record(record), record["prediction"]
+    def _start(self, record: Record, question: Question) -> dict[str, Future[object]]:
+        arguments = SavedEpisode(record, question), record["prediction"]
         return {
             name: self._calls.submit(f"the metric {name} for question {record['id']}", function, *arguments)
             for name, function in self._functions.items()

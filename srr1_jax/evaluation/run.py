@@ -170,7 +170,9 @@ class Evaluation:
                 record["by"] = parts
         # A metric may be a judge that costs money, so its values stay until other code replaces them.
         if code and any(record.get("measured_by") != code for record in records):
-            for record, values in zip(records, self._metrics.measure(records), strict=True):
+            for record, values in zip(
+                records, self._metrics.measure(records, self.tasks.values()), strict=True
+            ):
                 record |= {"metrics": values, "measured_by": code}
         return records
 

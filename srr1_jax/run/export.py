@@ -177,7 +177,6 @@ def _card(checkpoint: Checkpoint, config: Config, rounding: str, library: str = 
     flags, retriever, layout = ["--checkpoint THIS_FOLDER"], config.retriever, ""
     flags += [shlex.quote(f"--config.method={method}")] * (method not in METHODS)
     flags += ["--config.retriever.corpus=YOUR_DOCUMENTS"] * (method != "no_rag")
-    flags += [f"--config.retriever.backend={retriever.backend}"] * (retriever.backend in ("dense", "hybrid"))
     if method in RENDER:
         layout = LAYOUT.format(
             top_k=retriever.top_k,

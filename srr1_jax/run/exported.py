@@ -6,26 +6,29 @@ from typing import Any
 
 from srr1_jax.config import Config, flatten, load_config
 from srr1_jax.config.fields import Settings
-from srr1_jax.config.loading import ConfigSource, saved_config, settings_of, share_a_prompt
+from srr1_jax.config.inputs import portable_settings
+from srr1_jax.config.loading import ConfigSource, saved_config, share_a_prompt
+from srr1_jax.config.schema import TRAITS
 from srr1_jax.errors import UserError, expecting
 from srr1_jax.system.storage import locate, read_json
 
 SETTINGS, PROMPT = "srr1.json", "prompt.txt"
-# An export gets published, so none of these is a path or an address.
+RETRIEVAL = ("backend", "passage_words", "top_k", "encoder", "reranker", "candidates")
 BROUGHT = (
-    *("method", "agent.retry_text", "agent.max_searches", "agent.max_tokens", "agent.turn_tokens"),
-    *(
-        "agent.document_tokens",
-        "retriever.passage_words",
-        "retriever.top_k",
-        "eval.temperature",
-        "eval.top_p",
-    ),
+    *("method", "eval.temperature", "eval.top_p"),
+    *(f"retriever.{name}" for name in RETRIEVAL),
+    *(key for key in TRAITS if key.startswith(("agent.", "reward.")) and not TRAITS[key].names),
 )
 
 
 def exported_settings(config: Config) -> dict[str, Any]:
-    settings = settings_of(config) | {"method": Path(config.method).name}
+    """An export gets published, so these hold no address, and no more of a path than its last name."""
+    settings = portable_settings(config) | {"method": Path(config.method).name}
+    if not config.retriever.is_local:
+        settings["retriever.backend"] = "embedded"
+    for key in ("retriever.encoder", "retriever.reranker"):
+        if os.path.isabs(settings[key]):
+            settings[key] = f"./{Path(settings[key]).name}"
     return {key: settings[key] for key in BROUGHT}
 
 
@@ -43,7 +46,7 @@ def export_config(place: str, source: ConfigSource, overrides: Settings) -> Conf
         )
     with expecting("an export's settings", folder / SETTINGS):
         saved = read_json(locate(folder / SETTINGS))
-        saved = {key: saved[key] for key in BROUGHT}
+        saved = {key: saved[key] for key in BROUGHT if key in saved or key == "method"}
     method, own = str(saved["method"]), {"model.path": str(folder)}
     if source is None and ":" in method and "method" not in given:
         raise UserError(f"the export's method is code; to import it, pass --config.method=PATH/{method}")

@@ -53,6 +53,9 @@ def run_identity(loaded: Components, train: Sequence[Question], warm: Sequence[Q
         "loss.kl_share": config.loss.kl_sample,
         "options.*": sorted(config.options),
     }
+    # The corpus's identity has the content of these, wherever they lie.
+    files = ["encoder", "reranker", *["index"] * config.retriever.is_local]
+    settings |= {f"retriever.{name}": settings[f"retriever.{name}"] and "(set)" for name in files}
     return (
         {
             key: registry.identity(str(settings[key])) if traits.names == "code" else settings[key]

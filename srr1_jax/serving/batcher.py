@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import cast
 
 from srr1_jax.agents import Generate
 from srr1_jax.policy import Policy
@@ -78,20 +79,35 @@ class Batcher:
             thread.join()
 
     def _work(self, engine: Engine) -> None:
+        is_sound = True
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._queue or self._is_closed)
             driver = LiveDriver(engine, self._rollouts.pending_tools(), self._end, self._check)
             try:
                 self._check()
+                if not is_sound:
+                    engine.reset()
+                is_sound = True
                 driver.run(self._queue, engine.sampler.slots)
             except Closed:
                 return
             except Exception as error:  # the sampler's own, after which its cache is not to be trusted
-                engine.reset()
-                for ticket in driver.tickets:
-                    ticket.error = error
-                    self._end(ticket)
+                # If even starting anew fails, those who wait must hear of it.
+                self._fail([*driver.tickets] if is_sound else self._take_waiting(), error)
+                is_sound = False
+
+    def _take_waiting(self) -> list[Ticket]:
+        taken: list[Job] = []
+        with suppress(IndexError):
+            while True:
+                taken += self._queue.popleft()
+        return cast(list[Ticket], taken)
+
+    def _fail(self, tickets: list[Ticket], error: Exception) -> None:
+        for ticket in tickets:
+            ticket.error = error.with_traceback(None)  # which would hold on to the cache
+            self._end(ticket)
 
     def _check(self) -> None:
         if self._is_closed:

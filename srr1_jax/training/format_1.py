@@ -32,6 +32,8 @@ OLD_RECIPE = {
     "warm_start.batch": 3,
     "warm_start.learning_rate": 1e-4,
     "train.learning_rate": 3e-5,
+    "train.steps": 50,
+    "eval.limit": 200,
 }
 ADDED = (
     "retriever.reranker",
@@ -55,7 +57,7 @@ def as_begun(config: Config, workdir: epath.Path, saved: Settings) -> Config:
         kept["loss.kl_share"] = saved["loss.kl_share"]
     if (saved.get("agent.turn_tokens"), config.agent.turn_tokens) == (8192, 1024):  # the paper's presets
         kept["agent.turn_tokens"] = 8192
-    kept |= _old_recipe(config, saved)
+    kept |= _old_recipe(config, _last_settings(workdir))
     if not config.data.train:
         kept["data.train"] = TRAIN
     if config.warm_start.steps and not config.warm_start.data and not _has_demonstrations(config):
@@ -100,6 +102,10 @@ def identity(config: Config, today: Settings, saved: Settings, positions: int) -
     return {key: old.get(key, value) for key, value in today.items()}
 
 
+def _last_settings(workdir: epath.Path) -> Settings:
+    return flatten(read_json(file)) if (file := workdir / "config.json").exists() else {}
+
+
 def _old_recipe(config: Config, saved: Settings) -> dict[str, Any]:
     """What `smol135m_builtin` was, for a command that names that preset with at most a few flags."""
     now, preset = settings_of(config), settings_of(load_config("smol135m_builtin"))
@@ -112,7 +118,7 @@ def _validated_on_results(workdir: epath.Path) -> bool:
     """Whether the run had `eval.every` under 0.1.0, which took the questions of `data.eval` for it."""
     if any(line["phase"] == "eval" and "set" not in line for line in read_lines(workdir / "metrics.jsonl")):
         return True
-    last = flatten(read_json(file)) if (file := workdir / "config.json").exists() else {}
+    last = _last_settings(workdir)
     return bool(last.get("eval.every")) and last.get("data.validation") in (
         None,
         last.get("data.eval") or TEST,

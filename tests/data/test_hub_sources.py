@@ -1,12 +1,17 @@
 """The real hub client against a stand-in for the hub on the loopback interface."""
 
+import json
+
 import pytest
 from hub_stand_in import Handler, serve_hub
 from huggingface_hub import constants
 from huggingface_hub.hf_api import api
 
+from srr1_jax.config import load_config
+from srr1_jax.config.inputs import retriever_config
 from srr1_jax.data import fingerprint, hub, read_passages, read_questions
 from srr1_jax.errors import UserError
+from srr1_jax.retrieval.corpus import read_corpus
 
 ROOT = "hf://datasets/owner/wiki"
 SHARDS = f"{ROOT}/en/*.jsonl"
@@ -111,3 +116,12 @@ def test_a_path_is_a_file_a_folder_or_a_glob(server):
         texts(f"{ROOT}/fr/*.jsonl")
     with pytest.raises(UserError, match="expected hf://datasets/OWNER"):
         texts("hf://owner/wiki/dev.jsonl")
+
+
+def test_the_preset_for_natural_questions_reads_that_data_sets_layout(server):
+    for split in ("train", "validation", "test"):
+        row = {"example_id": 7, "question": f"{split}?", "answers": ["A"], "text": f"A {split}."}
+        server.files[f"{split}_dataset.json"] = json.dumps([row | {"idx_gold_in_corpus": 1}])
+    config = load_config("smol135m_nq")
+    assert [question.text for question in read_questions(config.data.train)] == ["validation?"]
+    assert [passage.text for passage in read_corpus(retriever_config(config))] == ["A validation.", "A test."]

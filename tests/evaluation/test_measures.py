@@ -117,7 +117,7 @@ def test_own_metrics_are_columns_and_cost_no_episode(tested, tmp_path, monkeypat
         "    Path(__file__).with_name('called').touch()\n"
         "    return len(prediction)\n"
         "async def both(episode, prediction):\n"
-        "    return {'turns': len(episode.segments), 'dish': episode.question.metadata['topic'] == 'dish'}\n"
+        "    return {'read': episode.input_tokens, 'dish': episode.question.hops[0].question == 'dish'}\n"
         "def broken(episode, prediction):\n"
         "    return 1 / 0\n"
         "def f1(episode, prediction):\n"
@@ -138,7 +138,7 @@ def test_own_metrics_are_columns_and_cost_no_episode(tested, tmp_path, monkeypat
             measured(name)
     row, lines = measured("letters", "both"), runs.lines(tmp_path / "out/episodes.jsonl")
     assert row["letters"] == pytest.approx(np.mean([len(line["prediction"]) for line in lines]))
-    assert row["dish"] == pytest.approx(1 / 3)
+    assert (row["dish"], row["read"]) == pytest.approx((1 / 3, row["input_tokens"]))
     assert "letters" in (tmp_path / "out/results.md").read_text()
     (tmp_path / "called").unlink()
     assert measured("letters", "both") == row

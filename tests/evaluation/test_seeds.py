@@ -68,6 +68,11 @@ def test_two_recipes_are_compared_as_groups_in_any_order(tmp_path, capsys):
     assert "b1 is one seed" in compare(folders[:3]).notes[0]
 
 
+def test_one_model_sampled_twice_is_not_passed_off_as_two_trainings(tmp_path):
+    folders = [evaluation(tmp_path / str(seed), records([seed]), seed=seed, model="m") for seed in (0, 1)]
+    assert "is of sampling and not of training" in compare(folders).notes[0]
+
+
 def test_seeds_must_be_distinct_folders(tmp_path, capsys):
     folder = trained(tmp_path / "a", [0], "a", 0)
     assert cli.main(["compare", "--seeds", folder, folder]) == cli.main(["compare"]) == 1

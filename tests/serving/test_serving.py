@@ -172,9 +172,10 @@ def test_an_outage_fails_only_its_requests_and_names_no_address(server, retrieve
 
 def test_the_server_outlives_a_failure_of_the_sampler(server, monkeypatch):
     expected = ask(server, QUESTIONS[0], temperature=0).choices
-    with monkeypatch.context() as patch, pytest.raises(openai.InternalServerError):
-        patch.setattr(Engine, "_decode", None)
-        ask(server, QUESTIONS[0])
+    for broken in ("_decode", "reset"):
+        with monkeypatch.context() as patch, pytest.raises(openai.InternalServerError):
+            patch.setattr(Engine, broken, None)
+            ask(server, QUESTIONS[0])
     assert ask(server, QUESTIONS[0], temperature=0).choices == expected
 
 

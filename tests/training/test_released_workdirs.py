@@ -138,6 +138,7 @@ def test_a_released_run_on_the_built_in_data_resumes_with_its_preset(release, un
     for steps in (2, 3):
         assert cli.main([*command, f"--config.train.steps={steps}"]) == 0
     assert "2,000 questions of builtin:train@1" in capsys.readouterr().err
+    assert [step.name for step in sorted((tmp_path / "run/checkpoints").iterdir())] == ["1", "2", "3"]
     assert as_released(runs.episodes(tmp_path / "run")) == runs.episodes(tmp_path / "theirs")
     assert (
         cli.main(["eval", "--checkpoint", str(tmp_path / "theirs"), "--output", str(tmp_path / "eval")]) == 0
