@@ -130,7 +130,8 @@ def _listed(group: Seeds) -> Comparison:
     rows = [row for each in group.members for row in each.rows]
     if not others:
         return Comparison(rows, notes)
-    if any(other.settings.get("model") == first.settings.get("model") for other in others):
+    is_start = first.folder.name.startswith("before-")  # which seeds may well share
+    if not is_start and any(other.settings.get("model") == first.settings.get("model") for other in others):
         notes.append(
             f"{group.name} repeats the same weights, so its spread is of sampling and not of training"
         )

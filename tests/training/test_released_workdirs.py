@@ -33,7 +33,8 @@ def release(request, tmp_path_factory):
 
 
 def as_released(lines):
-    return [{k: v for k, v in line.items() if k not in ("terms", "dropped", "metadata")} for line in lines]
+    added = ("terms", "dropped", "metadata", "limit")
+    return [{k: v for k, v in line.items() if k not in added} for line in lines]
 
 
 def tensors(folder):
