@@ -17,7 +17,6 @@ def get_config() -> ConfigDict:
     config.agent.turn_tokens = 96
     config.agent.document_tokens = 640  # two passages of up to 150 words, even of technical text
     config.reward.count_start = 1
-    config.warm_start.steps = 20
     config.warm_start.batch = 4
     config.rollout.temperature = 0.8
     config.train.steps = 10

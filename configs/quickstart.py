@@ -17,7 +17,7 @@ def get_config() -> ConfigDict:
     config.agent.max_tokens = 1024
     config.agent.turn_tokens = 64
     config.agent.document_tokens = 160
-    config.warm_start.steps = 6
+    config.warm_start.steps = 20
     config.warm_start.batch = 3
     config.train.steps = 4
     config.train.batch = 3

@@ -57,6 +57,8 @@ def as_begun(config: Config, workdir: epath.Path, saved: Settings) -> Config:
         kept["loss.kl_share"] = saved["loss.kl_share"]
     if (saved.get("agent.turn_tokens"), config.agent.turn_tokens) == (8192, 1024):  # the paper's presets
         kept["agent.turn_tokens"] = 8192
+    if (saved.get("warm_start.steps"), config.warm_start.steps) == (6, 20):  # the quickstart
+        kept["warm_start.steps"] = 6
     kept |= _old_recipe(config, _last_settings(workdir))
     if not config.data.train:
         kept["data.train"] = TRAIN

@@ -125,11 +125,14 @@ def test_a_released_run_keeps_the_defaults_that_it_began_with(release, fluent, t
 
 
 @pytest.mark.large
-def test_a_released_run_on_the_built_in_data_resumes_with_its_preset(release, untrained, tmp_path, capsys):
+@pytest.mark.parametrize(("name", "kept"), [("smol135m_builtin", "123"), ("quickstart", "3")])
+def test_a_released_run_on_the_built_in_data_resumes_with_its_preset(
+    release, untrained, tmp_path, capsys, name, kept
+):
     settings = {"model.path": untrained["model.path"], "workdir": tmp_path / "run", "eval.limit": 2}
     settings |= {"agent.turn_tokens": 200, "train.batch": 2, "train.group": 2}
-    command = ["train", "--config", "smol135m_builtin", *runs.flags(settings)]
-    preset = subprocess.check_output(["git", "show", "0303ae1:configs/smol135m_builtin.py"], cwd=runs.ROOT)
+    command = ["train", "--config", name, *runs.flags(settings)]
+    preset = subprocess.check_output(["git", "show", f"0303ae1:configs/{name}.py"], cwd=runs.ROOT)
     (tmp_path / "preset.py").write_bytes(preset)
     as_then = ["train", "--config", tmp_path / "preset.py", *command[3:]]
     release(*as_then, "--config.train.steps=1")
@@ -139,7 +142,7 @@ def test_a_released_run_on_the_built_in_data_resumes_with_its_preset(release, un
     for steps in (2, 3):
         assert cli.main([*command, f"--config.train.steps={steps}"]) == 0
     assert "2,000 questions of builtin:train@1" in capsys.readouterr().err
-    assert [step.name for step in sorted((tmp_path / "run/checkpoints").iterdir())] == ["1", "2", "3"]
+    assert [step.name for step in sorted((tmp_path / "run/checkpoints").iterdir())] == list(kept)
     assert as_released(runs.episodes(tmp_path / "run")) == runs.episodes(tmp_path / "theirs")
     assert (
         cli.main(["eval", "--checkpoint", str(tmp_path / "theirs"), "--output", str(tmp_path / "eval")]) == 0
