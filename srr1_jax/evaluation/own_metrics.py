@@ -24,7 +24,8 @@ class SavedEpisode(Episode):
     sampled_tokens = input_tokens = 0
 
     def __init__(self, record: Record, question: Question) -> None:
-        super().__init__(**vars(Episode.from_record(record)) | {"question": question})
+        super().__init__(**vars(Episode.from_record(record)))
+        self.question = question
         self.sampled_tokens, self.input_tokens = record["sampled_tokens"], record["input_tokens"]
 
 
