@@ -7,11 +7,11 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 from srr1_jax.episode import Passage
 from srr1_jax.errors import UserError, one_line
 from srr1_jax.retrieval.encoders import Encoder
+from srr1_jax.retrieval.locking import building
 from srr1_jax.retrieval.protocol import RetrievalError
 from srr1_jax.system.progress import Progress, say
 
@@ -51,19 +51,10 @@ def _build_once(file: Path, write: Callable[[Path], None]) -> None:
     if file.exists():
         return
     try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(file.with_suffix(".lock"))
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            say(f"waiting for another process to build {file}")
-            lock.acquire()
-        try:
+        with building(file):
             if not file.exists():
                 write(unfinished := file.with_suffix(".unfinished"))
                 unfinished.replace(file)
-        finally:
-            lock.release()
     except (OSError, sqlite3.Error) as error:
         remedy = "make room there, or set SRR1_CACHE to a folder that you can write to"
         raise UserError(f"cannot build the index in {file.parent} ({one_line(error)}): {remedy}") from error

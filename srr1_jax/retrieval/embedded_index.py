@@ -14,7 +14,6 @@ from itertools import accumulate, count, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from filelock import FileLock, Timeout
 from tantivy import (
     DocAddress,
     Document,
@@ -34,6 +33,7 @@ from srr1_jax.data.passages import passage_digest
 from srr1_jax.episode import Passage
 from srr1_jax.errors import UserError, one_line
 from srr1_jax.retrieval.corpus import corpus_key, read_corpus
+from srr1_jax.retrieval.locking import building
 from srr1_jax.retrieval.protocol import RetrievalError
 from srr1_jax.retrieval.text import indexed_text
 from srr1_jax.system.progress import Progress, say
@@ -103,27 +103,22 @@ def _is_ours(folder: Path) -> bool:
 
 
 def _build_once(config: RetrieverConfig, key: str, folder: Path) -> None:
-    """One process builds and the others wait. The system frees the lock of a process that is killed."""
+    """One process builds and the others wait."""
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder.with_suffix(".lock"))
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            say(f"waiting for another process to build {folder}")
-            lock.acquire()
-        try:
-            if not (folder / COMPLETE).exists():
-                folder.mkdir(exist_ok=True)
-                (unfinished := folder / f"{COMPLETE}.tmp").write_text(str(_build(config, key, folder)))
-                for file in folder.glob("*.json"):  # tantivy keeps these from other users, whatever the umask
-                    shutil.copymode(unfinished, file)
-                unfinished.replace(folder / COMPLETE)
-        except _CorpusChanged:
-            shutil.rmtree(folder)
-            raise UserError("the corpus changed while it was being indexed: run the command again") from None
-        finally:
-            lock.release()
+        with building(folder):
+            try:
+                if not (folder / COMPLETE).exists():
+                    folder.mkdir(exist_ok=True)
+                    (unfinished := folder / f"{COMPLETE}.tmp").write_text(str(_build(config, key, folder)))
+                    # tantivy keeps these from other users, whatever the umask.
+                    for file in folder.glob("*.json"):
+                        shutil.copymode(unfinished, file)
+                    unfinished.replace(folder / COMPLETE)
+            except _CorpusChanged:
+                shutil.rmtree(folder)
+                raise UserError(
+                    "the corpus changed while it was being indexed: run the command again"
+                ) from None
     except (OSError, ValueError) as error:  # tantivy reports a full disk as a ValueError
         remedy = f"make room there, delete that folder, or {_ELSEWHERE}" if _is_ours(folder) else _ELSEWHERE
         raise UserError(f"cannot build the index in {folder} ({one_line(error)}): {remedy}") from error
