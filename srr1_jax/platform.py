@@ -56,6 +56,10 @@ class Platform:
     prefill_options: XlaOptions
     decode_options: XlaOptions
 
+    def dtype_for(self, setting: str) -> str:
+        """What `model.dtype` asks for on this platform."""
+        return self.dtype if setting == "auto" else setting
+
     def with_kernels(self, setting: str) -> Platform:
         """This platform with the kernels that `model.kernels` asks for: `auto`, `fused` or `plain`."""
         if setting == "fused":

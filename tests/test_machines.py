@@ -18,6 +18,7 @@ from srr1_jax.errors import UserError
 from srr1_jax.model import jax_setup, sharding
 from srr1_jax.model.sizes import GIB, Hardware
 from srr1_jax.platform import CPU, GPU, TPU
+from srr1_jax.system import devices
 
 
 def machine(root, *cards):
@@ -156,8 +157,16 @@ def test_a_disk_too_small_for_the_checkpoints_is_found_before_the_first_step(flu
 
 
 @pytest.mark.large
+def test_a_cpus_peak_is_measured_in_the_type_that_the_run_computes_in(fluent, monkeypatch):
+    monkeypatch.setattr(devices, "matmul_rate", lambda _, dtype: 1e15 if dtype == "bfloat16" else 1.0)
+    monkeypatch.setattr("srr1_jax.training.phases.rates_of", devices.rates_of.__wrapped__)
+    assert runs.train(fluent | {"model.dtype": "bfloat16", "train.steps": 1}) == 0
+    assert 0 < runs.lines(Path(fluent["workdir"], "metrics.jsonl"))[0]["mfu"] < 1
+
+
+@pytest.mark.large
 def test_a_step_logs_its_share_of_the_peak_and_its_tail_and_can_be_traced(fluent, monkeypatch):
-    monkeypatch.setattr("srr1_jax.training.phases.rates_of", lambda _: SimpleNamespace(peak=1e12))
+    monkeypatch.setattr("srr1_jax.training.phases.rates_of", lambda *_: SimpleNamespace(peak=1e12))
     assert runs.train(fluent | {"log.profile_step": 2, "loss.kl_share": 1}) == 0
     workdir = Path(fluent["workdir"])
     line, episodes = (

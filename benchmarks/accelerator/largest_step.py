@@ -96,7 +96,8 @@ def main(scratch: str) -> None:
         flush=True,
     )
 
-    timing = Timing(programs, rates_of(device))
+    rates = rates_of(device, sizes.dtype)
+    timing = Timing(programs, rates)
     compiled = compile_all({key: programs[key] for key in timing.called}) if device.platform == "gpu" else {}
     estimate = timing.estimate(compiled)
     trainer = Trainer(runtime, config.loss, config.agent.max_tokens, random_weights(runtime.trained()), {})
@@ -110,7 +111,7 @@ def main(scratch: str) -> None:
     print(f"  {'seconds':12}{'measured':>10}{'estimated':>11}")
     for part, key in {"rollouts": "rollout_seconds", "update": "update_seconds"}.items():
         print(f"  {part:12}{seconds[part]:10.2f}{estimate[key]:11.2f}")
-    share = flops / sum(seconds.values()) / (jax.device_count() * rates_of(device).peak)
+    share = flops / sum(seconds.values()) / (jax.device_count() * rates.peak)
     print(
         f"  MFU {share:.1%}; log-prob gap {gap:.2g}; compiling and warming up took {warmed - started:.0f} s"
     )

@@ -278,6 +278,12 @@ class WarmStartConfig:
         needs=needs.WARM_START,
         training=True,
     )
+    schedule: Literal["constant", "linear", "cosine"] = setting(
+        "constant",
+        "`constant`, or a `linear` or `cosine` [decay](stages.md#the-learning-rate) of that rate",
+        needs=needs.WARM_START,
+        training=True,
+    )
 
 
 @dataclass(frozen=True)

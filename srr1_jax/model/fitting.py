@@ -21,8 +21,8 @@ def fitting_sizes(estimate: Estimate) -> Sizes:
     check_replicas(
         config.rollout.tensor, estimate.architecture, estimate.hardware.devices // estimate.hardware.hosts
     )
-    dtype = platform.dtype if config.model.dtype == "auto" else config.model.dtype
-    return _fit_sampler(estimate, _fit_update(estimate, Sizes(jnp.dtype(dtype), 1, longest, 32, True, False)))
+    dtype = jnp.dtype(platform.dtype_for(config.model.dtype))
+    return _fit_sampler(estimate, _fit_update(estimate, Sizes(dtype, 1, longest, 32, True, False)))
 
 
 def _fit_update(estimate: Estimate, base: Sizes) -> Sizes:

@@ -28,7 +28,8 @@ def make_plan(config: Config, target_name: str | None = None) -> dict[str, Any]:
     if target_name is None:
         start_jax(config.mesh)
         device = jax.local_devices()[0]
-        target = Target("this machine", Hardware.of(jax.devices(), platform_of(device)), rates_of(device))
+        rates = rates_of(device, platform_of(device).dtype_for(config.model.dtype))
+        target = Target("this machine", Hardware.of(jax.devices(), platform_of(device)), rates)
     else:
         target = Target.named(target_name)
         hide_accelerators()

@@ -88,12 +88,12 @@ def known_device(device: jax.Device) -> Card | Chip | None:
 
 
 @cache
-def rates_of(device: jax.Device) -> Rates:
-    """The rates of a device at hand: from the tables if it is in them, and else measured."""
+def rates_of(device: jax.Device, dtype: DTypeLike) -> Rates:
+    """The rates of a device at hand: from the tables if it is in them, and else measured in `dtype`."""
     if known := known_device(device):
         return known.rates
     platform = platform_of(device)
-    matmul = matmul_rate(device, platform.dtype)
+    matmul = matmul_rate(device, dtype)
     long = jax.device_put(np.ones(platform.timed_floats, np.float32), device)
     memory = 2 * long.nbytes / _fastest(jax.jit(jnp.negative), long)
     return Rates(matmul, matmul, matmul / 2, memory, platform.links or memory)

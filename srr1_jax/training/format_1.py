@@ -31,6 +31,7 @@ OLD_RECIPE = {
     "warm_start.steps": 10,
     "warm_start.batch": 3,
     "warm_start.learning_rate": 1e-4,
+    "warm_start.schedule": "constant",
     "train.learning_rate": 3e-5,
     "train.steps": 50,
     "eval.limit": 200,
@@ -40,6 +41,7 @@ ADDED = (
     "train.optimiser",
     "train.schedule",
     "train.warmup_steps",
+    "warm_start.schedule",
     "reward.retrieval_gate",
     "reward.refine_gate",
 )
@@ -47,7 +49,8 @@ ADDED = (
 
 def as_begun(config: Config, workdir: epath.Path, saved: Settings) -> Config:
     """`config` with the old defaults that the run's `saved` identity shows it to have used."""
-    if new := [key for key, value in settings_of(config).items() if _is_new(key, value)]:
+    recipe = _old_recipe(config, _last_settings(workdir))
+    if new := [key for key, value in {**settings_of(config), **recipe}.items() if _is_new(key, value)]:
         raise UserError(
             f"{workdir} holds a run that began without {new[0]}; leave it out, or choose another workdir"
         )
@@ -59,7 +62,7 @@ def as_begun(config: Config, workdir: epath.Path, saved: Settings) -> Config:
         kept["agent.turn_tokens"] = 8192
     if (saved.get("warm_start.steps"), config.warm_start.steps) == (6, 20):  # the quickstart
         kept["warm_start.steps"] = 6
-    kept |= _old_recipe(config, _last_settings(workdir))
+    kept |= recipe
     if not config.data.train:
         kept["data.train"] = TRAIN
     if config.warm_start.steps and not config.warm_start.data and not _has_demonstrations(config):
@@ -113,7 +116,8 @@ def _old_recipe(config: Config, saved: Settings) -> dict[str, Any]:
     now, preset = settings_of(config), settings_of(load_config("smol135m_builtin"))
     from_preset = [key for key in OLD_RECIPE if now[key] == preset[key]]
     is_that_preset = 2 * len(from_preset) > len(OLD_RECIPE)
-    return {key: saved[key] for key in from_preset if is_that_preset and saved.get(key) == OLD_RECIPE[key]}
+    then = {key: saved.get(key, FIELDS[key].default) for key in from_preset if is_that_preset}
+    return {key: value for key, value in then.items() if value == OLD_RECIPE[key]}
 
 
 def _validated_on_results(workdir: epath.Path) -> bool:

@@ -49,9 +49,13 @@ class TrainingLoop:
         trainer = self._load_trainer()
         if setup.demonstrations and self._warm_done < warm_steps:
             trainer.begin(Optimiser.adamw(config.train, config.warm_start.learning_rate), self._warm)
-            is_shared = config.warm_start.data in ("", config.data.train)
             warm_start = WarmStart(
-                trainer, setup.demonstrations, config.warm_start.batch, config.seed, is_shared
+                trainer,
+                setup.demonstrations,
+                schedule=rate_schedule(config.warm_start.schedule, warm_steps),
+                batch=config.warm_start.batch,
+                seed=config.seed,
+                shares_questions=config.warm_start.data in ("", config.data.train),
             )
             self._take_steps(warm_start, self._warm_done, warm_steps, lambda *_: None)
 
@@ -63,7 +67,7 @@ class TrainingLoop:
             components.rollouts,
             components.agent,
             questions=setup.questions.train,
-            schedule=rate_schedule(config.train, steps),
+            schedule=rate_schedule(config.train.schedule, steps, config.train.warmup_steps),
             train=config.train,
             loss=config.loss,
             sampling=config.rollout,

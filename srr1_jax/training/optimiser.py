@@ -64,14 +64,14 @@ class Optimiser:
         return state[0]._asdict()  # type: ignore[index, union-attr]
 
 
-def rate_schedule(config: TrainConfig, steps: int) -> Callable[[int], float]:
-    """For each RL step, counted from 1, the share of the peak rate that it takes. None takes 0."""
-    warmup, rest = config.warmup_steps, max(1, steps - config.warmup_steps)
+def rate_schedule(shape: str, steps: int, warmup: int = 0) -> Callable[[int], float]:
+    """For each step, counted from 1, the share of the peak rate that it takes. None takes 0."""
+    rest = max(1, steps - warmup)
     decay = {
         "constant": optax.constant_schedule(1.0),
         "linear": optax.linear_schedule(1.0, 0.0, rest),
         "cosine": optax.cosine_decay_schedule(1.0, rest),
-    }[config.schedule]
+    }[shape]
     joined = optax.join_schedules([optax.linear_schedule(0.0, 1.0, max(1, warmup)), decay], [warmup + 1])
     return lambda step: float(joined(step))  # type: ignore[arg-type]
 

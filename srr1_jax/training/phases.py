@@ -51,6 +51,7 @@ class WarmStart:
 
     trainer: Trainer
     demonstrations: Demonstrations
+    schedule: Callable[[int], float]  # a step's share of the peak learning rate
     batch: int
     seed: int
     # Its questions are those of RL. It then takes them backwards, or RL would begin on memorised ones.
@@ -63,11 +64,13 @@ class WarmStart:
         )
         episodes, left_out = on_leader(lambda: self.demonstrations.batch(chosen, self.seed, step))
         batch = trainer.batch(episodes, [1.0] * len(episodes), temperature=1.0)
-        update = trainer.update([batch], trainer.optimiser.scale, check_all_hosts)
+        rate = self.schedule(step) * trainer.optimiser.scale
+        update = trainer.update([batch], rate, check_all_hosts)
         seconds, loss = time.perf_counter() - started, -update.get("logprob", math.nan)
         metrics = {
             "loss": loss,
             "left_out": left_out,
+            "learning_rate": rate,
             "grad_norm": update["grad_norm"],
             "skipped": update["skipped"],
             "seconds": seconds,
@@ -181,4 +184,5 @@ class GRPO:
 
 
 def _share_of_peak(trainer: Trainer, flops: float, seconds: float) -> float:
-    return flops / seconds / (trainer.programs.mesh.size * rates_of(jax.local_devices()[0]).peak)
+    peak = rates_of(jax.local_devices()[0], trainer.programs.sizes.dtype).peak
+    return flops / seconds / (trainer.programs.mesh.size * peak)

@@ -78,6 +78,19 @@ def test_the_optimiser_and_the_schedule_set_the_size_of_a_step(fluent):
     assert (line["learning_rate"], distance) == pytest.approx((0.1, 0.1 * 0.01), rel=1e-3)
 
 
+def test_the_warm_starts_schedule_sets_the_size_of_its_steps(fluent, tmp_path):
+    def after(name, steps, schedule):
+        warm = {"warm_start.steps": steps, "warm_start.schedule": schedule, "warm_start.learning_rate": 0.01}
+        api.train(None, fluent | warm | {"train.steps": 0, "workdir": tmp_path / name})
+        return np.concatenate([each.ravel() for each in runs.weights(tmp_path / name).values()])
+
+    first = after("first", 1, "constant")
+    whole, halved = after("whole", 2, "constant") - first, after("halved", 2, "linear") - first
+    assert np.abs(whole).max() > 1e-3
+    np.testing.assert_allclose(halved, whole / 2, atol=1e-6)
+    assert [line["learning_rate"] for line in runs.metrics(tmp_path / "halved")] == [0.01, 0.005]
+
+
 @pytest.mark.accelerators
 @pytest.mark.parametrize(
     "optimiser",
@@ -108,7 +121,7 @@ def test_any_optimisers_state_is_saved_and_resumes_on_another_mesh(fluent, tmp_p
     ],
 )
 def test_the_rate_at_each_step(schedule, warmup, shares):
-    share = rate_schedule(TrainConfig(schedule=schedule, warmup_steps=warmup), 6)
+    share = rate_schedule(schedule, 6, warmup)
     assert [share(step) for step in range(1, 7)] == pytest.approx(shares, abs=1e-6)
 
 
