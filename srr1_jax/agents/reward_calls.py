@@ -7,6 +7,7 @@ from contextlib import closing
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from srr1_jax.agents import METHODS
 from srr1_jax.agents.agent import Agent
 from srr1_jax.agents.scores import GroupReward, scores_of
 from srr1_jax.episode import Episode, Record
@@ -35,11 +36,16 @@ class PendingRewards:
         if not is_of_group or self._finished[id(group)] == len(group):
             label = f"the reward for question {episode.question.id}"
             arguments = list(group) if is_of_group else episode, agent.config
-            # Signal handlers and many connections work only on the thread that began the run.
-            where = {"start": self._done.put} if self._calls.concurrency == 1 else {}
-            future = self._calls.submit(label, agent.reward, *arguments, **where)
+            future = self._start(label, agent.reward, *arguments)
             self._running[future] = agent, group if is_of_group else [episode]
             future.add_done_callback(self._done.put)
+
+    def _start(self, label: str, reward: Callable[..., object], *arguments: object) -> Future[Any]:
+        if any(reward is method.reward for method in METHODS.values()):  # ours never wait
+            return self._calls.call_here(reward, *arguments)
+        # Signal handlers and many connections work only on the thread that began the run.
+        where = {"start": self._done.put} if self._calls.concurrency == 1 else {}
+        return self._calls.submit(label, reward, *arguments, **where)
 
     def wake(self, *_: object) -> None:
         """Make `next_scored` return."""

@@ -53,6 +53,13 @@ class CallPool:
             self._call(label, partial(function, *arguments), start), self._loop
         )
 
+    def call_here(self, function: Callable[..., object], *arguments: object) -> Future[Any]:
+        """For a function of ours that takes less time than starting a thread. Its future is done."""
+        started, future = time.perf_counter(), Future[Any]()
+        future.set_result(function(*arguments))
+        self.seconds += time.perf_counter() - started
+        return future
+
     async def _call(self, label: str, function: Callable[[], object], start: Start) -> object:
         async with self._places:
             started, limit = time.perf_counter(), asyncio.timeout(self._timeout)
