@@ -1,7 +1,7 @@
 """Check this machine's accelerator, with no download: `make check-accelerator`.
 
-Each part is a process of its own, so that it has the whole device. On a CPU the shapes are small, and the
-fused kernels are interpreted. The exit status is 1 if any part fails or runs out of time.
+Each part is a process of its own, so that a timed one has the whole device. On a CPU the shapes are small, and
+the fused kernels are interpreted. The exit status is 1 if any part fails or runs out of time.
 """
 
 import json
@@ -10,6 +10,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -29,19 +31,34 @@ class Parts:
     def run(self, title: str, *command: object, capture: bool = False) -> str | None:
         """Its output, if that is captured; None if it failed."""
         print(f"\n{title}", flush=True)
+        output, passed = self._call(title, command, capture, {})
+        return output if passed else None
+
+    def run_together(self, title: str, *commands: tuple[object, ...]) -> None:
+        """For untimed parts that mostly wait for the compiler. A TPU takes one process at a time."""
+        print(f"\n{title}", flush=True)
+        sharing = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        with ThreadPoolExecutor(1 if find_spec("libtpu") else len(commands)) as threads:
+            for output, _ in threads.map(lambda command: self._call(title, command, True, sharing), commands):
+                print(output, end="", flush=True)
+
+    def _call(
+        self, title: str, command: tuple[object, ...], capture: bool, variables: dict[str, str]
+    ) -> tuple[str, bool]:
         try:
             done = subprocess.run(
                 [sys.executable, *map(str, command)],
-                env=self._variables,
+                env=self._variables | variables,
                 stdout=subprocess.PIPE if capture else None,
                 text=True,
                 timeout=max(1, self._deadline - time.monotonic()),
-                check=True,
+                check=False,
             )
-        except subprocess.SubprocessError as error:
-            self.failed.append(title + " (out of time)" * isinstance(error, subprocess.TimeoutExpired))
-            return None
-        return done.stdout or ""
+        except subprocess.TimeoutExpired:
+            self.failed.append(f"{title} (out of time)")
+            return "", False
+        self.failed += [title] * bool(done.returncode)
+        return done.stdout or "", not done.returncode
 
 
 def compare_with_peer(parts: Parts, folder: Path) -> None:
@@ -61,7 +78,8 @@ def compare_with_peer(parts: Parts, folder: Path) -> None:
 def main() -> str | None:
     parts, started = Parts(), time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:
-        parts.run("The invariants, with fused kernels", HERE / "invariants.py", scratch)
+        each_type = [(HERE / "invariants.py", scratch, dtype) for dtype in ("bfloat16", "float32")]
+        parts.run_together("The invariants, with fused kernels", *each_type)
         parts.run("Attention in one layer, fused and plain", HERE / "attention_times.py")
         if parts.run("A step with random weights", HERE / "largest_step.py", scratch) is not None:
             compare_with_peer(parts, Path(scratch, "largest"))

@@ -14,7 +14,7 @@ from srr1_jax.model.jax_setup import start_jax
 
 QUESTIONS = [Question(name, f"{name} has which river") for name in tiny.NAMES[:4]]
 # The largest error in a log-prob, and in a weight's gradient as a share of its norm. bf16 has 8 bits.
-LIMITS = {"bfloat16": (0.1, 0.05), "float32": (1e-3, 1e-3)}  # float32 comes last: it sets JAX's precision
+LIMITS = {"bfloat16": (0.1, 0.05), "float32": (1e-3, 1e-3)}
 
 Finding = tuple[str, float, float]  # what was measured, its value, and its limit
 
@@ -61,7 +61,7 @@ def findings(model: str, dtype: str, folder: Path) -> Iterator[Finding]:
 
     trainer.apply(gradient, 1e-3)
     later = play(QUESTIONS)
-    yield from agreement("after an update", later, tiny.exported(stack, folder / dtype))
+    yield from agreement("after an update", later, tiny.exported(stack, folder / "updated"))
     trainer.update([batch], 1e-4)
     shapes = {rows.tokens.shape for rows in batch.rows.micro_batches}
     update_programs, sampler = trainer.programs, stack.rollouts.samplers[0]
@@ -75,23 +75,19 @@ def findings(model: str, dtype: str, folder: Path) -> Iterator[Finding]:
     yield "5. programs compiled twice", surplus, 0
 
 
-def main(scratch: str) -> int:
+def main(scratch: str, dtype: str) -> int:
     start_jax(MeshConfig())
-    folder, device = Path(scratch), jax.devices()[0]
+    folder, device = Path(scratch, dtype), jax.devices()[0]
     # On an accelerator, the heads of Qwen2.5-7B: seven of 128 numbers for each KV head.
     wide = {} if device.platform == "cpu" else {"hidden_size": 1792, "num_attention_heads": 14}
     model = tiny.write_model(folder / "small", spread=0.5 / wide.get("hidden_size", 64) ** 0.5, **wide)
     passed = True
-    for dtype in LIMITS:
-        print(f"  {dtype} on {jax.device_count()} x {device.device_kind}")
-        for name, value, limit in findings(model, dtype, folder):
-            print(
-                f"    {name:68}{value:9.2g}  at most {limit:<6g}{'ok' if value <= limit else 'FAILED'}",
-                flush=True,
-            )
-            passed &= bool(value <= limit)
+    print(f"  {dtype} on {jax.device_count()} x {device.device_kind}")
+    for name, value, limit in findings(model, dtype, folder):
+        print(f"    {name:68}{value:9.2g}  at most {limit:<6g}{'ok' if value <= limit else 'FAILED'}")
+        passed &= bool(value <= limit)
     return int(not passed)
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    sys.exit(main(*sys.argv[1:]))

@@ -98,8 +98,8 @@ def main(scratch: str) -> None:
 
     rates = rates_of(device, sizes.dtype)
     timing = Timing(programs, rates)
-    compiled = compile_all({key: programs[key] for key in timing.called}) if device.platform == "gpu" else {}
-    estimate = timing.estimate(compiled)
+    called = {key: programs[key] for key in timing.called}
+    estimate = timing.estimate(compile_all(called, len(called)) if device.platform == "gpu" else {})
     trainer = Trainer(runtime, config.loss, config.agent.max_tokens, random_weights(runtime.trained()), {})
     trainer.begin(Optimiser.adamw(config.train, 5e-6))
     trainer.fix_reference()

@@ -54,9 +54,9 @@ def compile_program(program: Program) -> Compiled:
     return Compiled(memory.argument_size_in_bytes, made, parse(compiled.as_text()))
 
 
-def compile_all(programs: Mapping[tuple, Program]) -> dict[tuple, Compiled]:
+def compile_all(programs: Mapping[tuple, Program], compilers: int = COMPILERS) -> dict[tuple, Compiled]:
     compiled: dict[tuple, Compiled] = {}
-    threads = ThreadPoolExecutor(min(COMPILERS, os.cpu_count() or 1))
+    threads = ThreadPoolExecutor(min(compilers, os.cpu_count() or 1))
     try:
         with Progress("compiling", len(programs)) as progress:
             for key, result in zip(programs, threads.map(compile_program, programs.values()), strict=True):
