@@ -1,7 +1,7 @@
 """Check this machine's accelerator, with no download: `make check-accelerator`.
 
-Each part is a process of its own, so that a timed one has the whole device. On a CPU the shapes are small, and
-the fused kernels are interpreted. The exit status is 1 if any part fails or runs out of time.
+Each part is a process of its own, so that a timed one has the whole device. On a CPU the shapes are small,
+and the fused kernels are interpreted. The exit status is 1 if any part fails or runs out of time.
 """
 
 import json
