@@ -184,5 +184,5 @@ class GRPO:
 
 
 def _share_of_peak(trainer: Trainer, flops: float, seconds: float) -> float:
-    peak = rates_of(jax.local_devices()[0], trainer.programs.sizes.dtype).peak
+    peak = rates_of(jax.local_devices()[0], np.dtype(trainer.programs.sizes.dtype)).peak
     return flops / seconds / (trainer.programs.mesh.size * peak)

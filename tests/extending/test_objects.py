@@ -13,7 +13,7 @@ import tiny
 from srr1_jax import api, cli
 from srr1_jax.agents import METHODS
 from srr1_jax.cli.arguments import parse
-from srr1_jax.config import TrainConfig, default_config, load_config, preset
+from srr1_jax.config import default_config, load_config, preset
 from srr1_jax.errors import UserError
 from srr1_jax.run.registry import Registry
 from srr1_jax.training.optimiser import rate_schedule
