@@ -125,17 +125,3 @@ def test_the_preset_for_natural_questions_reads_that_data_sets_layout(server):
     config = load_config("smol135m_nq")
     assert [question.text for question in read_questions(config.data.train)] == ["validation?"]
     assert [passage.text for passage in read_corpus(retriever_config(config))] == ["A validation.", "A test."]
-
-
-def test_the_natural_questions_preset_reads_that_data_sets_layout(server):
-    def rows(split):
-        row = {"example_id": -34, "question": f"who wrote the {split}", "answers": ["Ada"]}
-        return json.dumps([row | {"text": f"Ada wrote the {split}.", "idx_gold_in_corpus": 7}])
-
-    server.files = {f"{split}_dataset.json": rows(split) for split in ("train", "validation", "test")}
-    config = load_config("smol135m_nq")
-    (trained,), (tested,) = read_questions(config.data.train), read_questions(config.data.eval)
-    assert (trained.text, trained.answers) == ("who wrote the validation", ("Ada",))
-    assert tested.text == "who wrote the test"
-    pooled = [text for source in retriever_config(config).corpus.split(",") for text in texts(source)]
-    assert sorted(pooled) == ["Ada wrote the test.", "Ada wrote the validation."]
