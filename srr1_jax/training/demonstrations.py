@@ -15,7 +15,7 @@ from operator import attrgetter
 import numpy as np
 
 from srr1_jax.agents import Agent
-from srr1_jax.agents.answers import contains_answer
+from srr1_jax.agents.answers import contains_answer, is_yes_or_no
 from srr1_jax.data.solved import Solved
 from srr1_jax.episode import Episode, Hop, Question
 from srr1_jax.errors import UserError
@@ -101,7 +101,13 @@ class Demonstrations:
         return None
 
     def _one_hop(self, question: Question) -> tuple[Hop, ...]:
-        """A plain question as its own decomposition, if a search for it or its answer finds that answer."""
+        """A plain question as its own decomposition, if a search for it or its answer finds that answer.
+
+        No passage states a yes or a no, so the question's best passage stands for one.
+        """
+        if is_yes_or_no(question):
+            (best,) = self._search([question.text])
+            return tuple(Hop(question.text, question.answers[0], passage) for passage in best[:1])
         queries = [question.text, f"{question.answers[0]} {question.text}"]
         found = chain(*self._search(queries))
         hops = (

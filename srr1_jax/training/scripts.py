@@ -122,10 +122,15 @@ def _support(hop: Hop, words: int) -> tuple[str, Passage]:
     """The sentence that holds the hop's answer, and its paragraph from at most `words` before its end."""
     assert hop.support
     sentences = SENTENCE_END.split(hop.support.text)
-    sentence = next((s for s in sentences if contains_answer(s, [hop.answer])), sentences[0])
+
+    def holds_answer(text: str) -> bool:
+        return contains_answer(text, [hop.answer])
+
+    sentence = next(filter(holds_answer, sentences), sentences[0])
     evidence = sentence.split(" ")
     while len(evidence) > min(words, EVIDENCE_WORDS):
-        evidence = evidence[:-1] if contains_answer(" ".join(evidence[:-1]), [hop.answer]) else evidence[1:]
+        needs_last = holds_answer(" ".join(evidence)) and not holds_answer(" ".join(evidence[:-1]))
+        evidence = evidence[1:] if needs_last else evidence[:-1]
     before, found, after = hop.support.text.partition(" ".join(evidence))
     lead = before.split(" ")
     kept = " ".join(lead[max(0, len(lead) - 1 - (words - len(evidence))) :])

@@ -70,6 +70,16 @@ def test_plain_questions_are_demonstrated_with_the_passages_that_hold_their_answ
     assert (METHODS["srr1"].reward(episode, load_config())["reward"], left_out) == (pytest.approx(1.8), 1)
 
 
+@pytest.mark.parametrize("answer", ["yes", "no"])
+def test_a_yes_or_no_is_demonstrated_with_the_start_of_the_best_passage(make, answer):
+    passages = [Passage("Tarn", "The Tarn is a river" + " and" * 40 + "."), Passage("Odo", "He has no yes.")]
+    questions = [Question("0", "Is the Tarn long?", (answer,))]
+    used = make(questions, tiny.FixedRetriever(passages), **{"agent.turn_tokens": 400})
+    (episode,), _ = used.batch(used.questions, 0, 1)
+    assert "<documents_refine>The Tarn is a river and" in "".join(episode.policy_texts())
+    assert METHODS["srr1"].reward(episode, load_config())["reward"] == pytest.approx(1.8)
+
+
 @pytest.mark.parametrize(
     ("questions", "overrides", "message"),
     [
