@@ -26,7 +26,11 @@ class Parts:
         self._deadline = time.monotonic() + SECONDS
         paths = [ROOT, ROOT / "tests", HERE.parent, *filter(None, [os.environ.get("PYTHONPATH")])]
         self._variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
-        self._variables |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        self._variables |= {
+            "HF_HUB_OFFLINE": "1",
+            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+            "PYTHONUNBUFFERED": "1",
+        }
 
     def run(self, title: str, *command: object, capture: bool = False) -> str | None:
         """Its output, if that is captured; None if it failed."""
@@ -54,9 +58,9 @@ class Parts:
                 timeout=max(1, self._deadline - time.monotonic()),
                 check=False,
             )
-        except subprocess.TimeoutExpired:
+        except subprocess.TimeoutExpired as late:
             self.failed.append(f"{title} (out of time)")
-            return "", False
+            return (late.stdout or b"").decode(errors="replace"), False  # bytes, whatever `text` says
         self.failed += [title] * bool(done.returncode)
         return done.stdout or "", not done.returncode
 
