@@ -4,13 +4,12 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import closing
-from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
 from srr1_jax.agents import METHODS
 from srr1_jax.agents.agent import Agent
-from srr1_jax.agents.scores import GroupReward, format_and_f1, scores_of
+from srr1_jax.agents.scores import GroupReward, scores_of
 from srr1_jax.episode import Episode, Record
 from srr1_jax.errors import UserError
 from srr1_jax.system.calls import CallPool
@@ -42,7 +41,7 @@ class PendingRewards:
             future.add_done_callback(self._done.put)
 
     def _start(self, label: str, reward: Callable[..., object], *arguments: object) -> Future[Any]:
-        if _is_built_in(reward):  # ours never wait
+        if any(reward is method.reward for method in METHODS.values()):  # ours never wait
             return self._calls.call_here(reward, *arguments)
         # Signal handlers and many connections work only on the thread that began the run.
         where = {"start": self._done.put} if self._calls.concurrency == 1 else {}
@@ -82,11 +81,6 @@ def score_groups(groups: Sequence[tuple[Agent, Sequence[Episode]]], calls: CallP
         while pending:
             scores |= {id(episode): own for episode, own in pending.next_scored(None)}
     return [scores[id(episode)] for _, group in groups for episode in group]
-
-
-def _is_built_in(reward: Callable[..., object]) -> bool:
-    is_f1 = isinstance(reward, partial) and reward.func is format_and_f1
-    return is_f1 or any(reward is method.reward for method in METHODS.values())
 
 
 def _one_each(results: object, count: int) -> Collection[object]:

@@ -73,11 +73,10 @@ def test_one_reward_at_a_time_runs_on_the_callers_thread(fluent):
     assert threads == {threading.current_thread()}
 
 
-@pytest.mark.parametrize("function", ["", "f1"])
-def test_a_built_in_reward_is_not_handed_to_another_thread(fluent, monkeypatch, function):
+def test_a_built_in_reward_is_not_handed_to_another_thread(fluent, monkeypatch):
     labels, submit = set(), CallPool.submit
     monkeypatch.setattr(CallPool, "submit", lambda *args: labels.add(args[1]) or submit(*args))
-    api.train(None, fluent | {"train.steps": 1, "reward.function": function})
+    api.train(None, fluent | {"train.steps": 1})
     assert labels == {"the search"}
     assert runs.lines(Path(fluent["workdir"], "metrics.jsonl"))[0]["reward_seconds"] > 0
 
